@@ -1,0 +1,34 @@
+"""The activations that kernels fuse."""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+KINDS = ("none", "silu", "relu", "leaky_relu")  # kernels know a kind by its position
+
+
+class Activation(NamedTuple):
+    kind: str = "none"
+    slope: float = 0.01  # of leaky_relu
+
+    @classmethod
+    def of(cls, value: "Activation | str | None") -> "Activation":
+        activation = value if isinstance(value, Activation) else cls(value or "none")
+        if activation.kind not in KINDS:
+            raise ValueError(f"activation must be one of {', '.join(KINDS)}, got {value!r}")
+        return activation
+
+    @property
+    def code(self) -> int:
+        return KINDS.index(self.kind)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.kind == "silu":
+            return F.silu(x)
+        if self.kind == "relu":
+            return F.relu(x)
+        return F.leaky_relu(x, self.slope) if self.kind == "leaky_relu" else x
+
+
+IDENTITY = Activation()

@@ -1,0 +1,189 @@
+"""Convolution over a list of sources, with batch normalisation, activation and residual.
+
+At inference everything after the convolution is its epilogue. With batch statistics or gradients,
+the convolution is followed by `batch_norm_act`, and only its own output is kept for backward.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from agrikern.ops.activation import Activation
+from agrikern.ops.norm_act import OP as NORM_OP
+from agrikern.ops.norm_act import batch_norm_act
+from agrikern.ops.conv import arguments, reference
+from agrikern.ops.conv.arguments import Filter, Geometry, Pair, Source
+from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.norm import Epilogue, Norm, check_norm
+from agrikern.runtime.backend import autocast_dtype, needs_graph, needs_reference, side_for
+from agrikern.runtime.maps import check_map, check_tensor, is_channels_last
+from agrikern.runtime.op import GPU_DTYPES, Op
+
+OP = Op("conv")
+
+
+def conv_bn_act(
+    x: Tensor | Source | Sequence[Tensor | Source],
+    weight: Tensor | Filter,
+    bias: Tensor | None = None,
+    norm: Norm | None = None,
+    activation: Activation | str | None = None,
+    residual: Tensor | None = None,
+    *,
+    stride: int | Pair = 1,
+    padding: int | Pair = 0,
+    dilation: int | Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """activation(norm(conv2d(x, weight, bias))) + residual.
+
+    A list stands for its concatenation along the channels, which a 1×1 convolution never writes.
+    The result is channels-last if the weight or every source is.
+    """
+    parts: Any = x if isinstance(x, list | tuple) and not isinstance(x, Source) else [x]
+    if not parts:
+        raise ValueError("x must hold at least one source, got none")
+    sources = [part if isinstance(part, Source) else Source(part) for part in parts]
+    geometry = Geometry.of(stride, padding, dilation, groups)
+    filter_ = weight if isinstance(weight, Filter) else Filter(weight)
+    check_norm(norm)
+    return convolve(sources, filter_, bias, geometry, norm, Activation.of(activation), residual)
+
+
+def convolve(
+    sources: Sequence[Source],
+    filter_: Filter,
+    bias: Tensor | None,
+    geometry: Geometry,
+    norm: Norm | None,
+    activation: Activation,
+    residual: Tensor | None,
+) -> Tensor:
+    """`conv_bn_act`, once its options are in their one form."""
+    weight, state = filter_.weight, norm.tensors if norm else ()
+    tensors = (*(source.tensor for source in sources), weight, bias, residual, *state)
+    if needs_reference(*tensors):
+        return batch_norm_act(reference.conv(sources, weight, bias, geometry), norm, activation, residual)
+    dtype = _check(sources, weight, bias, geometry, norm, residual)
+    if side_for(weight) == "reference":
+        return batch_norm_act(reference.conv(sources, weight, bias, geometry), norm, activation, residual)
+
+    keep_layout = is_channels_last(weight) or all(is_channels_last(x) for x, _ in sources)
+    sources = [Source(channels_last(_cast(x, dtype)), upsample) for x, upsample in sources]
+    if weight.dtype is not dtype:
+        filter_ = Filter(weight := weight.to(dtype))
+    if not geometry.is_pointwise(weight) and (len(sources) > 1 or sources[0].upsample):
+        sources = [Source(channels_last(reference.join(sources)))]
+    kernels = OP.kernels(sources[0].tensor, sources, weight, geometry)
+
+    if needs_graph(*tensors) or (norm and norm.uses_batch_statistics):
+        if kernels:
+            maps, upsampled = zip(*sources, strict=True)
+            y = _Conv.apply(kernels, geometry, upsampled, weight, bias, *maps)
+        else:
+            y = reference.conv(sources, weight, bias, geometry)
+        if norm or activation.kind != "none" or residual is not None:
+            y = batch_norm_act(y, norm, activation, residual)
+    else:
+        residual = None if residual is None else channels_last(residual)
+        y = _infer(kernels, sources, filter_, bias, geometry, norm, activation, residual)
+    return in_layout(y, keep_layout)
+
+
+def pack_filter(weight: Tensor, groups: int = 1) -> Filter:
+    """A snapshot of a weight that will not change again, which spares each call from packing it."""
+    check_map("weight", weight)
+    weight = weight.detach()
+    if weight.is_cpu and (kernels := OP.kernels(weight, (), weight, Geometry(groups=groups))):
+        return kernels.pack(weight)
+    return Filter(weight.contiguous(memory_format=torch.channels_last))
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+def _check(
+    sources: Sequence[Source],
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    norm: Norm | None,
+    residual: Tensor | None,
+) -> torch.dtype:
+    """Returns the dtype of the result."""
+    first = sources[0].tensor
+    check_map("x" if len(sources) == 1 else "x[0]", first)
+    cast, device = autocast_dtype(first), first.device
+    dtype, dtypes = (cast, GPU_DTYPES) if cast else (first.dtype, (first.dtype,))
+    arguments.check(sources, weight, geometry, dtypes)
+    if bias is not None:
+        check_tensor("bias", bias, weight.shape[:1], device, dtypes)
+    if norm:
+        norm.check(weight.shape[0], device, dtype)
+    if residual is not None:
+        shape = arguments.output_shape(sources, weight, geometry)
+        check_tensor("residual", residual, shape, device, (dtype,))
+    return dtype
+
+
+def _infer(
+    kernels: ModuleType | None,
+    sources: Sequence[Source],
+    filter_: Filter,
+    bias: Tensor | None,
+    geometry: Geometry,
+    norm: Norm | None,
+    activation: Activation,
+    residual: Tensor | None,
+) -> Tensor:
+    epilogue = norm.epilogue(activation) if norm else Epilogue(bias=bias, activation=activation)
+    if epilogue.mean is not None and bias is not None:
+        epilogue = epilogue._replace(mean=epilogue.mean.float() - bias)
+    if kernels:
+        return kernels.forward(sources, filter_, geometry, epilogue, residual)
+    if norm_kernels := NORM_OP.kernels(sources[0].tensor):
+        z = channels_last(reference.conv(sources, filter_.weight, None, geometry))
+        return norm_kernels.forward(z, epilogue, residual)
+    z = reference.conv(sources, filter_.weight, bias, geometry)
+    return batch_norm_act(z, norm, activation, residual)
+
+
+class _Conv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: ModuleType,
+        geometry: Geometry,
+        upsampled: tuple[bool, ...],
+        weight: Tensor,
+        bias: Tensor | None,
+        *maps: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(weight, *maps)
+        ctx.kernels, ctx.geometry, ctx.upsampled = kernels, geometry, upsampled
+        sources = list(map(Source, maps, upsampled))
+        return kernels.forward(sources, Filter(weight), geometry, Epilogue(bias=bias), None)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *maps = ctx.saved_tensors
+        of_weight, of_bias, *of_maps = ctx.needs_input_grad[3:]
+        grad = channels_last(grad)
+        # A 1×1 conv commutes with upsampling, whose gradient is a sum over each 2×2 square.
+        coarse = F.avg_pool2d(grad, 2, divisor_override=1) if any(ctx.upsampled) else None
+        columns = weight.split([x.shape[1] for x in maps], 1) if len(maps) > 1 else [weight]
+        pairs = [
+            ctx.kernels.backward(coarse if upsample else grad, x, w, ctx.geometry, of_x, of_weight)
+            for x, upsample, w, of_x in zip(maps, ctx.upsampled, columns, of_maps, strict=True)
+        ]
+        grad_maps, grad_columns = zip(*pairs, strict=True)
+        grad_weight = torch.cat(grad_columns, 1) if of_weight and len(maps) > 1 else grad_columns[0]
+        grad_bias = grad.sum((0, 2, 3), dtype=torch.float32) if of_bias else None
+        return None, None, None, grad_weight, grad_bias, *grad_maps

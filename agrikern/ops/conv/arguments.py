@@ -1,0 +1,103 @@
+"""What a convolution reads, and the checks on it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from agrikern.runtime.maps import check_map, check_tensor
+
+Pair = tuple[int, int]
+
+
+class Source(NamedTuple):
+    """Some of a convolution's input channels, read in place."""
+
+    tensor: Tensor
+    upsample: bool = False  # nearest, ×2
+
+    @property
+    def size(self) -> Pair:
+        _, _, height, width = self.tensor.shape
+        return (2 * height, 2 * width) if self.upsample else (height, width)
+
+
+def _pair(name: str, value: int | Sequence[int], least: int) -> Pair:
+    pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    match pair:
+        case (int(y), int(x)) if least <= y < 2**31 and least <= x < 2**31:
+            return y, x
+    raise ValueError(f"{name} must be one or two integers of at least {least}, got {value!r}")
+
+
+class Geometry(NamedTuple):
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+    @classmethod
+    def of(
+        cls, stride: int | Pair, padding: int | Pair, dilation: int | Pair, groups: int
+    ) -> "Geometry":
+        if not isinstance(groups, int) or groups < 1:
+            raise ValueError(f"groups must be a positive integer, got {groups!r}")
+        pairs = _pair("stride", stride, 1), _pair("padding", padding, 0)
+        return cls(*pairs, _pair("dilation", dilation, 1), groups)
+
+    def output_size(self, size: Sequence[int], kernel: Sequence[int]) -> Pair:
+        stride, padding, dilation, _ = self
+        return (
+            (size[0] + 2 * padding[0] - dilation[0] * (kernel[0] - 1) - 1) // stride[0] + 1,
+            (size[1] + 2 * padding[1] - dilation[1] * (kernel[1] - 1) - 1) // stride[1] + 1,
+        )
+
+    def is_pointwise(self, weight: Tensor) -> bool:
+        """Whether the convolution is one matrix product over unmoved pixels."""
+        return self == POINTWISE and weight.shape[2:] == (1, 1)
+
+
+POINTWISE = Geometry()
+
+
+class Filter(NamedTuple):
+    """A weight, beside a snapshot of it in the form that this device reads fastest."""
+
+    weight: Tensor
+    packed: Tensor | None = None
+    packed_for: str = ""  # the CPU level whose panels `packed` holds
+
+
+def output_shape(sources: Sequence[Source], weight: Tensor, geometry: Geometry) -> tuple[int, ...]:
+    size = geometry.output_size(sources[0].size, weight.shape[2:])
+    return (sources[0].tensor.shape[0], weight.shape[0], *size)
+
+
+def check(
+    sources: Sequence[Source], weight: Tensor, geometry: Geometry, dtypes: Sequence[torch.dtype]
+) -> None:
+    """Expects that the first source is a map."""
+    first, channels = sources[0].tensor, sources[0].tensor.shape[1]
+    height, width = sources[0].size
+    for i, (tensor, upsample) in enumerate(sources[1:], 1):
+        check_map(f"x[{i}]", tensor)
+        size = (height / 2, width / 2) if upsample else (height, width)
+        shape = (first.shape[0], tensor.shape[1], *(n if n % 1 else int(n) for n in size))
+        check_tensor(f"x[{i}]", tensor, shape, first.device, dtypes)  # type: ignore[arg-type]
+        channels += tensor.shape[1]
+
+    check_map("weight", weight)
+    out_channels, _, *kernel = weight.shape
+    if channels % geometry.groups or out_channels % geometry.groups:
+        raise ValueError(
+            f"groups must divide the {channels} input and {out_channels} output channels, "
+            f"got {geometry.groups}"
+        )
+    shape = (out_channels, channels // geometry.groups, *kernel)
+    check_tensor("weight", weight, shape, first.device, dtypes)
+    if not weight.numel() or min(geometry.output_size((height, width), kernel)) < 1:
+        raise ValueError(
+            f"weight of shape {tuple(weight.shape)} gives no output for x of size {height}×{width} "
+            f"with padding {geometry.padding} and dilation {geometry.dilation}"
+        )

@@ -1,0 +1,70 @@
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from agrikern.ops import Activation, Norm, Source, conv_bn_act
+from agrikern.ops.conv.arguments import Geometry, Pair
+from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+
+
+def case(
+    name: str,
+    shapes: Sequence[Shape],
+    out_channels: int,
+    kernel: Pair = (1, 1),
+    activation: Activation | str | None = "silu",
+    *,
+    norm: bool = True,
+    bias: bool = False,
+    residual: bool = False,
+    timed: bool = False,
+    **options: Any,
+) -> Case:
+    """A source that is half as high as the highest is upsampled."""
+    options = {"stride": 1, "padding": (kernel[0] // 2, kernel[1] // 2), "dilation": 1, "groups": 1} | options
+    size = max(shape[2:] for shape in shapes)
+    in_channels = sum(shape[1] for shape in shapes) // options["groups"]
+
+    def call(self: Any, maps: list[Tensor], residual: Tensor | None = None) -> Tensor:
+        sources = [Source(x, upsample=x.shape[2] < size[0]) for x in maps]
+        state = Norm.of(self.bn) if norm else None
+        return conv_bn_act(sources, self.weight, self.bias, state, activation, residual, **options)
+
+    def module() -> nn.Module:
+        bn = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03) if norm else None
+        weight = (out_channels, in_channels, *kernel)
+        return Call(call, weight=weight, bias=(out_channels,) if bias else None, bn=bn)
+
+    out = (shapes[0][0], out_channels, *Geometry.of(**options).output_size(size, kernel))
+    return Case(name, module, [list(shapes), *[out] * residual], timed)
+
+
+LEAKY = Activation("leaky_relu", 0.1)
+
+CASES = [
+    case("upsample-concat", [(2, 32, 3, 5), (2, 48, 6, 10)], 80, residual=True),
+    case("three-odd-sources", [(2, 7, 5, 9), (2, 17, 5, 9), (2, 1, 5, 9)], 15, activation=LEAKY),
+    case("head-255", [(2, 40, 5, 7)], 255, activation=None, norm=False, bias=True),
+    case("folded-norm", [(1, 24, 9, 6), (1, 8, 9, 6)], 33, norm=False, bias=True),
+    case("bias-and-norm", [(2, 16, 7, 5)], 24, (3, 3), bias=True),
+    case("stem-6x6", [(2, 3, 22, 18)], 32, (6, 6), stride=2, padding=2),
+    case("stem-3x3", [(2, 3, 13, 17)], 17, (3, 3), "relu"),
+    case("winograd-odd", [(2, 33, 15, 19)], 47, (3, 3), residual=True),
+    case("winograd-wide", [(1, 150, 11, 12)], 70, (3, 3), "relu"),
+    case("winograd-unpadded", [(2, 32, 14, 18)], 32, (3, 3), padding=0),
+    case("winograd-stride-2", [(2, 65, 31, 23)], 81, (3, 3), stride=2),
+    case("concat-3x3", [(2, 8, 4, 3), (2, 9, 8, 6)], 16, (3, 3)),
+    case("dilated", [(2, 15, 9, 11)], 20, (3, 3), dilation=3, padding=3),
+    case("1x5-stride-2x1", [(2, 9, 8, 11)], 18, (1, 5), stride=(2, 1)),
+    case("strided-1x1", [(2, 20, 7, 9)], 12, stride=2),
+    case("groups-2", [(2, 16, 6, 7)], 24, (3, 3), groups=2),
+    case("stem-640", [(1, 3, 640, 640)], 32, (6, 6), stride=2, padding=2, timed=True),
+]
+for level, (c, side) in PYRAMID.items():
+    CASES += [
+        case(f"1x1-{level}", [(4, c, side, side)], c, timed=True),
+        case(f"3x3-{level}", [(4, c // 2, side, side)], c // 2, (3, 3), timed=True),
+        case(f"3x3-stride-2-{level}", [(4, c // 2, 2 * side, 2 * side)], c, (3, 3), stride=2, timed=True),
+        case(f"upsample-concat-{level}", [(4, c, side // 2, side // 2), (4, c, side, side)], c, timed=True),
+    ]

@@ -1,0 +1,62 @@
+"""Moves maps between NCHW and channels-last. Both directions are differentiable."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agrikern.runtime import native
+from agrikern.runtime.backend import KernelError, needs_graph, needs_reference, side_for
+from agrikern.runtime.maps import new_map, pixel_stride
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """`x` itself if kernels can read it in place, and otherwise a channels-last copy."""
+    if pixel_stride(x) is not None:
+        return x
+    if x.is_contiguous() and _has_kernel(x):
+        return _Transpose.apply(x) if needs_graph(x) else _transpose(x)
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def in_layout(x: Tensor, keep_channels_last: bool) -> Tensor:
+    """A kernel's result in the layout that PyTorch would have given."""
+    if keep_channels_last or x.is_contiguous():
+        return x
+    if pixel_stride(x) is not None and _has_kernel(x):
+        return _Transpose.apply(x) if needs_graph(x) else _transpose(x)
+    return x.contiguous()
+
+
+def _has_kernel(x: Tensor) -> bool:
+    """PyTorch's strided copy is scalar on the CPU, and good on the GPU."""
+    if side_for(x) != "cpu" or x.dtype not in native.DTYPES or needs_reference(x) or not x.numel():
+        return False
+    try:
+        native.library()
+    except KernelError:  # the op that asked reports it
+        return False
+    return True
+
+
+def _transpose(x: Tensor) -> Tensor:
+    """A copy in the other layout."""
+    size, dtype = x.numel(), x.dtype
+    if x.is_contiguous():
+        out = new_map(x)
+        native.call("planes_to_map", native.dense(x, size, dtype), native.view(out, dtype))
+    else:
+        out = x.new_empty(x.shape)
+        native.call("map_to_planes", native.view(x, dtype), native.dense(out, size, dtype))
+    return out
+
+
+class _Transpose(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.was_planar = x.is_contiguous()
+        return _transpose(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return in_layout(grad, keep_channels_last=False) if ctx.was_planar else channels_last(grad)

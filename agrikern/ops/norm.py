@@ -1,0 +1,81 @@
+"""Batch normalisation's arguments, and the epilogue that kernels make of them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from agrikern.ops.activation import IDENTITY, Activation
+from agrikern.runtime.maps import check_tensor, companion_dtypes
+
+
+class Norm(NamedTuple):
+    """The state of a BatchNorm2d, with the same meanings. Training updates the running tensors."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    eps: float = 1e-5
+    momentum: float | None = 0.1
+    training: bool = False
+    num_batches_tracked: Tensor | None = None
+
+    @classmethod
+    def of(cls, bn: nn.BatchNorm2d) -> "Norm":
+        """The module's own tensors and settings as they are now."""
+        if bn.training and not bn.track_running_stats:
+            return cls(bn.weight, bn.bias, eps=bn.eps, training=True)
+        running = bn.running_mean, bn.running_var
+        batches = bn.num_batches_tracked if bn.training else None
+        return cls(bn.weight, bn.bias, *running, bn.eps, bn.momentum, bn.training, batches)
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.weight, self.bias, self.running_mean, self.running_var
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        return self.training or self.running_mean is None
+
+    def check(self, channels: int, device: torch.device, dtype: torch.dtype) -> None:
+        shape, dtypes = (channels,), companion_dtypes(dtype)
+        for name, tensor in zip(self._fields, self.tensors, strict=False):
+            if tensor is not None:
+                check_tensor(f"norm.{name}", tensor, shape, device, dtypes)
+        if (self.running_mean is None) != (self.running_var is None):
+            raise ValueError("norm needs both running_mean and running_var, or neither")
+
+    def count_batch(self) -> float:
+        """Counts a training batch, and returns its weight in the running statistics."""
+        batches = self.num_batches_tracked if self.training else None
+        if batches is not None:
+            batches.add_(1)
+        if self.momentum is None:
+            return 0.0 if batches is None else 1 / float(batches)
+        return self.momentum
+
+    def epilogue(self, activation: Activation) -> "Epilogue":
+        """With the running statistics."""
+        mean, var = self.running_mean, self.running_var
+        return Epilogue(mean, var, self.weight, self.bias, self.eps, activation)
+
+
+class Epilogue(NamedTuple):
+    """act((z − mean) · weight / √(var + eps) + bias), per channel. None is the neutral value."""
+
+    mean: Tensor | None = None
+    var: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 0.0
+    activation: Activation = IDENTITY
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+        return self.mean, self.var, self.weight, self.bias
+
+
+def check_norm(norm: object) -> None:
+    if norm is not None and not isinstance(norm, Norm):
+        raise TypeError(f"norm must be a Norm, such as Norm.of(bn), got {type(norm).__name__}")

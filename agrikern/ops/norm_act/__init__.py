@@ -1,0 +1,91 @@
+"""Batch normalisation, activation and residual as one op. Backward needs only the input."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from agrikern.ops.activation import Activation
+from agrikern.ops.norm_act import reference
+from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.norm import Epilogue, Norm, check_norm
+from agrikern.runtime.backend import needs_graph, needs_reference
+from agrikern.runtime.maps import check_map, check_tensor, is_channels_last
+from agrikern.runtime.op import Op
+
+OP = Op("norm_act")
+
+
+def batch_norm_act(
+    x: Tensor,
+    norm: Norm | None,
+    activation: Activation | str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(norm(x)) + residual, for x of shape [B, C, H, W], in the layout of x."""
+    activation = Activation.of(activation)
+    check_norm(norm)
+    if needs_reference(x, residual, *(norm.tensors if norm else ())):
+        return reference.batch_norm_act(x, norm, activation, residual)
+    check_map("x", x)
+    if residual is not None:
+        check_tensor("residual", residual, x.shape, x.device, (x.dtype,))
+    if norm:
+        norm.check(x.shape[1], x.device, x.dtype)
+        if norm.uses_batch_statistics and x.numel() == x.shape[1]:
+            raise ValueError(
+                f"Expected more than 1 value per channel when training, got input size {x.shape}"
+            )
+    kernels = OP.kernels(x)
+    if kernels is None:
+        return reference.batch_norm_act(x, norm, activation, residual)
+
+    z = channels_last(x)
+    residual = None if residual is None else channels_last(residual)
+    epilogue = norm.epilogue(activation) if norm else Epilogue(activation=activation)
+    from_batch = norm is not None and norm.uses_batch_statistics
+    if norm and from_batch:
+        mean, var, unbiased_var = kernels.statistics(z.detach())
+        _update_running_statistics(norm, mean, unbiased_var)
+        epilogue = epilogue._replace(mean=mean, var=var)
+    if needs_graph(z, residual, epilogue.weight, epilogue.bias):
+        y = _BatchNormAct.apply(z, residual, kernels, from_batch, *epilogue)
+    else:
+        y = kernels.forward(z, epilogue, residual)
+    return in_layout(y, is_channels_last(x))
+
+
+def _update_running_statistics(norm: Norm, mean: Tensor, var: Tensor) -> None:
+    momentum = norm.count_batch()
+    if norm.training and norm.running_mean is not None and norm.running_var is not None:
+        # Through .data, as PyTorch's kernel does: a graph that holds them stays valid.
+        running = [norm.running_mean.data, norm.running_var.data]
+        batch = [mean.to(running[0].dtype), var.to(running[1].dtype)]
+        torch._foreach_lerp_(running, batch, momentum)
+
+
+class _BatchNormAct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        z: Tensor,
+        residual: Tensor | None,
+        kernels: ModuleType,
+        from_batch: bool,
+        *fields: Any,
+    ) -> Tensor:
+        epilogue = Epilogue(*fields)
+        ctx.save_for_backward(z, *epilogue.tensors)
+        ctx.kernels, ctx.from_batch, ctx.scalars = kernels, from_batch, fields[4:]
+        return kernels.forward(z, epilogue, residual)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        z, *tensors = ctx.saved_tensors
+        epilogue, grad = Epilogue(*tensors, *ctx.scalars), channels_last(grad)
+        grad_z, (grad_weight, grad_bias) = ctx.kernels.backward(grad, z, epilogue, ctx.from_batch)
+        grads = grad_z, grad, None, None, None, None, grad_weight, grad_bias, None, None
+        return tuple(g if need else None for g, need in zip(grads, ctx.needs_input_grad, strict=True))

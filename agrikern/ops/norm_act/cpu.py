@@ -1,0 +1,41 @@
+import torch
+from torch import Tensor
+
+from agrikern.ops.norm import Epilogue
+from agrikern.runtime import native
+from agrikern.runtime.maps import new_map
+from agrikern.runtime.native import dense, view
+
+
+class EpilogueArgs:
+    """The struct of epilogue.h in `fields`, beside the fp32 vectors that it points to."""
+
+    def __init__(self, epilogue: Epilogue, channels: int) -> None:
+        self.vectors = [None if t is None else native.floats(t) for t in epilogue.tensors]
+        addresses = [dense(vector, channels) for vector in self.vectors]
+        activation = epilogue.activation
+        self.fields = (*addresses, epilogue.eps, activation.code, activation.slope)
+
+
+def statistics(z: Tensor) -> Tensor:
+    """[3, C]: the mean, and the biased and unbiased variances."""
+    out = z.new_empty((3, z.shape[1]), dtype=torch.float32)
+    native.call("batch_statistics", view(z, z.dtype), dense(out, out.numel()))
+    return out
+
+
+def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
+    out, args, dtype = new_map(z), EpilogueArgs(epilogue, z.shape[1]), z.dtype
+    native.call(
+        "norm_act_forward", view(z, dtype), args.fields, view(residual, dtype), view(out, dtype)
+    )
+    return out
+
+
+def backward(grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool) -> tuple[Tensor, Tensor]:
+    """The gradient of z, and [2, C] with those of the weight and the bias."""
+    grad_z, args, dtype = new_map(z), EpilogueArgs(epilogue, z.shape[1]), z.dtype
+    sums = z.new_empty((2, z.shape[1]), dtype=torch.float32)
+    inputs = view(grad, dtype), view(z, dtype), args.fields, from_batch
+    native.call("norm_act_backward", *inputs, view(grad_z, dtype), dense(sums, sums.numel()))
+    return grad_z, sums

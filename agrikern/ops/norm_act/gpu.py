@@ -1,0 +1,171 @@
+# mypy: disable-error-code="no-untyped-def"
+"""Each reduction is two launches: partial sums over spans of pixels, then a sum in fixed order."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from agrikern.ops.norm import Epilogue
+from agrikern.ops.triton_common import (
+    activation_gradient,
+    block_range,
+    epilogue_args,
+    finish_tile,
+    load_norm,
+    load_tile,
+    load_vector,
+    map_args,
+    store_tile,
+)
+from agrikern.runtime.maps import new_map
+from agrikern.runtime.triton_launch import Tile, ceil_div, launch
+
+MAX_SPANS = 512  # about four blocks for each of an H100's 132 SMs, even with one channel block
+MERGE = Tile(pixels=MAX_SPANS, channels=8)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["pixels", "span"])
+def span_statistics_kernel(z, z_stride, partial, pixels, span, channels,
+                           BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    # partial[span] = (mean, Σ(z − mean)²). Sums are about the first tile's mean, so that a large
+    # mean does not cancel the variance.
+    begin = tl.program_id(0).to(tl.int64) * span
+    count = tl.minimum(span, pixels - begin)
+    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
+    first = load_tile(z, z_stride, begin + rows, c, (rows < count)[:, None] & (c < channels)[None, :])
+    pivot = tl.sum(first, 0) / tl.minimum(count, BLOCK_P)
+    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    squares = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    for offset in range(0, count, BLOCK_P):
+        mask = (offset + rows < count)[:, None] & (c < channels)[None, :]
+        d = tl.where(mask, load_tile(z, z_stride, begin + offset + rows, c, mask) - pivot[None, :], 0.0)
+        sums += d
+        squares += d * d
+    total = tl.sum(sums, 0)
+    out = partial + tl.program_id(0) * 2 * channels + c
+    tl.store(out, pivot + total / count, c < channels)
+    tl.store(out + channels, tl.sum(squares, 0) - total * total / count, c < channels)
+
+
+@triton.jit(do_not_specialize=["pixels", "span"])
+def merge_statistics_kernel(partial, out, pixels, span, channels,
+                            BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    # Σ(z − mean)² = Σ_spans [squares + count · (span's mean − mean)²]
+    s, c = tl.arange(0, BLOCK_P), block_range(0, BLOCK_C)
+    counts = tl.maximum(tl.minimum(pixels - s.to(tl.int64) * span, span), 0).to(tl.float32)[:, None]
+    mask = (counts > 0) & (c < channels)[None, :]
+    origin = tl.load(partial + c, c < channels, other=0.0)
+    offsets = load_tile(partial, 2 * channels, s, c, mask) - origin[None, :]
+    offset = tl.sum(counts * offsets, 0) / pixels
+    spread = offsets - offset[None, :]
+    squares = tl.sum(load_tile(partial + channels, 2 * channels, s, c, mask) + counts * spread * spread, 0)
+    squares = tl.where(squares < 0, 0.0, squares)
+    tl.store(out + c, origin + offset, c < channels)
+    tl.store(out + channels + c, squares / pixels, c < channels)
+    tl.store(out + 2 * channels + c, squares / (pixels - 1), c < channels)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def forward_kernel(z, z_stride, residual, residual_stride, out, pixels, channels,
+                   mean, var, weight, bias, eps, slope,
+                   ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
+    mask = (p < pixels)[:, None] & (c < channels)[None, :]
+    norm = load_norm(mean, var, weight, bias, eps, c, channels)
+    y = finish_tile(load_tile(z, z_stride, p, c, mask), norm, slope, ACT, residual, residual_stride, p, c, mask)
+    store_tile(out, channels, p, c, mask, y)
+
+
+@triton.jit
+def recompute(grad, grad_stride, z, z_stride, norm, slope, ACT: tl.constexpr, p, c, mask):
+    """g = grad · act′(u), which is zero where masked, and ẑ."""
+    center, rstd, gain, shift = norm
+    centered = load_tile(z, z_stride, p, c, mask) - center
+    u = centered * (rstd * gain) + shift
+    g = activation_gradient(u, load_tile(grad, grad_stride, p, c, mask), slope, ACT)
+    return g, centered * rstd
+
+
+@triton.jit(do_not_specialize=["pixels", "span"])
+def span_gradients_kernel(grad, grad_stride, z, z_stride, partial, pixels, span, channels,
+                          mean, var, weight, bias, eps, slope,
+                          ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    # partial[span] = (Σg·ẑ, Σg)
+    begin = tl.program_id(0).to(tl.int64) * span
+    count = tl.minimum(span, pixels - begin)
+    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
+    norm = load_norm(mean, var, weight, bias, eps, c, channels)
+    moments = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    for offset in range(0, count, BLOCK_P):
+        mask = (offset + rows < count)[:, None] & (c < channels)[None, :]
+        g, normal = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, begin + offset + rows, c, mask)
+        moments += g * normal
+        sums += g
+    out = partial + tl.program_id(0) * 2 * channels + c
+    tl.store(out, tl.sum(moments, 0), c < channels)
+    tl.store(out + channels, tl.sum(sums, 0), c < channels)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def backward_kernel(grad, grad_stride, z, z_stride, sums, grad_z, pixels, channels,
+                    mean, var, weight, bias, eps, slope,
+                    ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    # dz = γ·rstd·(g − mean(g) − ẑ·mean(g·ẑ)). `sums` is None with running statistics.
+    p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
+    mask = (p < pixels)[:, None] & (c < channels)[None, :]
+    norm = load_norm(mean, var, weight, bias, eps, c, channels)
+    g, normal = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, p, c, mask)
+    if sums is not None:
+        g -= load_vector(sums + channels, c, channels, 0.0) / pixels
+        g -= normal * (load_vector(sums, c, channels, 0.0) / pixels)
+    _, rstd, gain, _ = norm
+    store_tile(grad_z, channels, p, c, mask, g * (rstd * gain))
+# fmt: on
+
+
+class _Work:
+    """How a map is cut into tiles, and into spans of whole tiles for a reduction."""
+
+    def __init__(self, z: Tensor) -> None:
+        self.channels = z.shape[1]
+        self.pixels = z.numel() // self.channels
+        tile = Tile.of(self.channels)
+        self.blocks = {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels}
+        self.grid = tile.grid(self.pixels, self.channels)
+        self.span = ceil_div(self.grid[0], max(MAX_SPANS // self.grid[1], 1)) * tile.pixels
+        self.span_grid = ceil_div(self.pixels, self.span), self.grid[1]
+
+    def new_partial(self, z: Tensor) -> Tensor:
+        return z.new_empty((self.span_grid[0], 2, self.channels), dtype=torch.float32)
+
+
+def statistics(z: Tensor) -> Tensor:
+    work = _Work(z)
+    partial, out = work.new_partial(z), z.new_empty((3, work.channels), dtype=torch.float32)
+    sizes = work.pixels, work.span, work.channels
+    launch(span_statistics_kernel, work.span_grid, z, *map_args(z), partial, *sizes, **work.blocks)
+    grid = (ceil_div(work.channels, MERGE.channels),)
+    launch(merge_statistics_kernel, grid, z, partial, out, *sizes, *MERGE)
+    return out
+
+
+def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
+    work, out = _Work(z), new_map(z)
+    arguments = *map_args(z), *map_args(residual), out, work.pixels, work.channels
+    launch(forward_kernel, work.grid, z, *arguments, **epilogue_args(epilogue), **work.blocks)
+    return out
+
+
+def backward(grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool) -> tuple[Tensor, Tensor]:
+    work, grad_z = _Work(z), new_map(z)
+    maps, options = (*map_args(grad), *map_args(z)), epilogue_args(epilogue) | work.blocks
+    partial = work.new_partial(z)
+    sizes = work.pixels, work.span, work.channels
+    launch(span_gradients_kernel, work.span_grid, z, *maps, partial, *sizes, **options)
+    sums = partial.sum(0)
+    arguments = *maps, sums if from_batch else None, grad_z, work.pixels, work.channels
+    launch(backward_kernel, work.grid, z, *arguments, **options)
+    return grad_z, sums

@@ -1,0 +1,1 @@
+"""Backend choice, native loading, kernel launch and the checks that guard them."""

@@ -1,0 +1,131 @@
+"""Which implementation runs: the user's choice, and the contexts that need plain PyTorch."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+BACKENDS = ("auto", "reference", "cpu", "gpu")
+T = TypeVar("T")
+
+
+class KernelError(RuntimeError):
+    """A kernel is missing or failed its check, and strict mode forbids falling back."""
+
+
+class KernelWarning(RuntimeWarning):
+    """A kernel is missing or failed its check, so plain PyTorch runs in its place."""
+
+
+def _checked(name: str, where: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{where} must be one of {', '.join(BACKENDS)}, got {name!r}")
+    return name
+
+
+_backend = ContextVar(
+    "backend", default=_checked(os.environ.get("AGRIKERN_BACKEND") or "auto", "AGRIKERN_BACKEND")
+)
+_strict = ContextVar("strict", default=os.environ.get("AGRIKERN_STRICT") == "1")
+_warned: set[str] = set()
+
+# Triton's interpreter runs the GPU kernels on CPU tensors.
+gpu_kernels_take_cpu_tensors = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """Sets a context variable for the length of a `with` block."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def use_backend(name: str) -> AbstractContextManager[str]:
+    """Chooses the implementation for this thread, within a `with` block.
+
+    "auto" follows each tensor's device. "reference" runs plain PyTorch. "cpu" and "gpu" allow
+    only that side's kernels.
+    """
+    return setting(_backend, _checked(name, "backend"))
+
+
+def current_backend() -> str:
+    return _backend.get()
+
+
+def side_for(tensor: Tensor) -> str:
+    """Whose kernels may run on this tensor: "cpu", "gpu" or "reference"."""
+    backend = _backend.get()
+    if tensor.is_cpu:
+        if backend == "gpu":
+            return "gpu" if gpu_kernels_take_cpu_tensors else "reference"
+        return "reference" if backend == "reference" else "cpu"
+    on_nvidia = tensor.is_cuda and torch.version.hip is None
+    return "gpu" if on_nvidia and backend in ("auto", "gpu") else "reference"
+
+
+def strict() -> AbstractContextManager[bool]:
+    """Within a `with` block, a missing or failed kernel raises KernelError."""
+    return setting(_strict, True)
+
+
+def report_failure(message: str) -> None:
+    """Raises in strict mode, and otherwise warns once."""
+    if _strict.get():
+        raise KernelError(message)
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"{message}. Plain PyTorch runs instead.", KernelWarning, stacklevel=2)
+
+
+def is_tracing() -> bool:
+    """True where ops are being recorded or transformed, which would miss a raw-pointer kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_plain(value: object) -> bool:
+    """True for a tensor whose memory holds exactly its values: no subclass, proxy or lazy view."""
+    return (
+        (type(value) is Tensor or type(value) is nn.Parameter)
+        and value.layout is torch.strided
+        and not value.is_nested
+        and not value.is_neg()
+    )
+
+
+def needs_reference(*values: object) -> bool:
+    """True while tracing, or if one of an op's arguments overrides PyTorch's functions."""
+    if is_tracing():
+        return True
+    for value in values:
+        if value is not None and not is_plain(value) and hasattr(value, "__torch_function__"):
+            return True
+    return False
+
+
+def needs_graph(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would give a conv or matmul of this tensor, if it applies."""
+    if not torch._C._is_any_autocast_enabled() or tensor.dtype is torch.float64:
+        return None
+    device = tensor.device.type
+    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if enabled else None

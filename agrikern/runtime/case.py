@@ -1,0 +1,77 @@
+"""A declared input to an op, a layer or a model. Tests, `verify` and `bench` all run these."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+Shape = tuple[int, ...]
+NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+
+# (channels, side) of YOLOv5s's three outputs at 640².
+PYRAMID = {"p3": (128, 80), "p4": (256, 40), "p5": (512, 20)}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    module: Callable[[], nn.Module]
+    shapes: Sequence[Shape | list[Shape]]  # one per argument; a list is a list argument
+    timed: bool = False  # a real size, which `bench` times; otherwise small and awkward
+    trainable: bool = True
+
+    def build(self, batch_size: int | None = None) -> tuple[nn.Module, tuple[Any, ...]]:
+        """A module with every parameter and statistic randomised, and its inputs. Seeded."""
+        generator = torch.Generator().manual_seed(0)
+        with torch.random.fork_rng(devices=[]):
+            module = self.module()
+        randomize(module, generator)
+
+        def draw(shape: Shape) -> Tensor:
+            return torch.randn((batch_size or shape[0], *shape[1:]), generator=generator)
+
+        return module, tree_map(draw, tuple(self.shapes), is_leaf=_is_shape)
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, tuple) and isinstance(value[0], int)
+
+
+class Call(nn.Module):
+    """An op as a module: `function(self, *inputs)`, with the given parameters and children."""
+
+    def __init__(self, function: Callable[..., Any], **members: nn.Module | Shape | None) -> None:
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            is_shape = isinstance(member, tuple)
+            setattr(self, name, nn.Parameter(torch.empty(member)) if is_shape else member)  # type: ignore[arg-type]
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(self, *inputs)
+
+
+@torch.no_grad()
+def randomize(module: nn.Module, generator: torch.Generator) -> None:
+    """Redraws every parameter and running statistic, at scales that keep a deep net's signal.
+
+    Several blocks start as the identity, which would hide a wrong kernel.
+    """
+    for owner in module.modules():
+        for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
+            is_statistic = name in ("running_mean", "running_var")
+            if tensor is None or not (is_statistic or isinstance(tensor, nn.Parameter)):
+                continue
+            normal = torch.randn(tensor.shape, generator=generator, device="cpu")
+            near_one = 0.5 + torch.rand(tensor.shape, generator=generator, device="cpu")
+            if name == "running_var":
+                tensor.copy_(near_one)
+            elif name == "weight" and isinstance(owner, NORMS):
+                tensor.copy_(near_one * normal.sign())
+            elif tensor.ndim > 1:
+                tensor.copy_(normal * (2 / tensor[0].numel()) ** 0.5)
+            else:
+                tensor.copy_(0.5 * normal)

@@ -1,0 +1,67 @@
+"""Feature maps: their strides, and the argument checks that every op shares."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def pixel_stride(x: Tensor) -> int | None:
+    """The distance between pixels, if channels adjoin and pixels are evenly spaced.
+
+    That is the one layout that kernels read: channels-last, or a channel slice of it.
+    """
+    batch, channels, height, width = x.shape
+    image, channel, row, pixel = x.stride()
+    step = pixel if width > 1 else row if height > 1 else image if batch > 1 else channels
+    even = (
+        (channel == 1 or channels == 1)
+        and (row == width * step or height == 1)
+        and (image == height * width * step or batch == 1)
+    )
+    return step if even and step >= channels else None
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether PyTorch's own ops would answer this 4-D tensor in channels-last."""
+    _, channel, row, pixel = x.stride()
+    return 0 < channel <= pixel and channel < row
+
+
+def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """An uninitialised channels-last map with the dtype and device of `like`."""
+    batch, channels, height, width = shape or like.shape
+    strides = (height * width * channels, 1, width * channels, channels)
+    return like.new_empty_strided((batch, channels, height, width), strides)
+
+
+def check_map(name: str, x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.ndim != 4:
+        raise ValueError(f"{name} must have 4 dimensions, got shape {tuple(x.shape)}")
+    if not x.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int],
+    device: torch.device,
+    dtypes: Sequence[torch.dtype],
+) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
+    if value.device != device:
+        raise ValueError(f"{name} must be on {device}, as the input is, got {value.device}")
+    if value.dtype not in dtypes:
+        wanted = " or ".join(map(str, dict.fromkeys(dtypes)))
+        raise TypeError(f"{name} must have dtype {wanted}, got {value.dtype}")
+
+
+def companion_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """What parameters may be beside an input of `dtype`: half inputs allow fp32 ones too."""
+    return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)

@@ -1,0 +1,121 @@
+"""Loads the CPU kernels, and is the only place where tensors become pointers."""
+
+import ctypes
+import functools
+import importlib
+import os
+import threading
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from agrikern.runtime.backend import KernelError, is_plain, setting
+from agrikern.runtime.maps import pixel_stride
+
+DTYPES = (torch.float32, torch.bfloat16)  # in the order of DType in map.h
+NO_MAP = (0, 0, 0, 0, 0, 0, 0)
+
+_level = ContextVar("level", default=os.environ.get("AGRIKERN_ISA") or None)
+
+
+@functools.cache
+def _load(level: str) -> ModuleType:
+    try:
+        module = importlib.import_module(f"agrikern.runtime._cpu_{level}")
+        parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    except (ImportError, OSError, AttributeError) as error:
+        raise KernelError(
+            f"agrikern's CPU kernels did not load ({error}). "
+            "Install a C++17 compiler (g++ or clang++), then install agrikern again"
+        ) from error
+    module.start(ctypes.cast(parallel_for, ctypes.c_void_p).value)
+    return module
+
+
+@functools.cache
+def levels() -> tuple[str, ...]:
+    """The levels that this CPU can run, slowest first."""
+    return tuple(_load("baseline").supported_levels())
+
+
+def level() -> str:
+    available = levels()
+    chosen = _level.get() or available[-1]
+    if chosen not in available:
+        raise ValueError(
+            f"AGRIKERN_ISA must be one of {', '.join(available)} on this CPU, got {chosen!r}"
+        )
+    return chosen
+
+
+def use_level(name: str | None) -> AbstractContextManager[str | None]:
+    """Forces a level for this thread, within a `with` block."""
+    return setting(_level, name)
+
+
+def library() -> ModuleType:
+    return _load(level())
+
+
+class _Scratch(threading.local):
+    """One buffer per calling thread, kept between calls so that its pages stay mapped."""
+
+    buffer: Tensor | None = None
+    address = 0
+    size = 0
+
+
+_scratch = _Scratch()
+
+
+def release_scratch() -> None:
+    """Frees this thread's scratch. The next kernel allocates what it needs."""
+    _scratch.buffer, _scratch.address, _scratch.size = None, 0, 0
+
+
+def call(kernel: str, *arguments: object) -> None:
+    """Runs a kernel of csrc/cpu/kernels.h. The caller keeps its tensors alive meanwhile."""
+    function, threads = getattr(library(), kernel), torch.get_num_threads()
+    while needed := function(threads, _scratch.address, _scratch.size, *arguments):
+        release_scratch()
+        buffer = torch.empty(needed, dtype=torch.uint8, device="cpu")
+        _scratch.buffer, _scratch.address, _scratch.size = buffer, buffer.data_ptr(), needed
+
+
+def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    """The address of a tensor whose strides the caller passes along."""
+    if not (is_plain(tensor) and tensor.is_cpu and tensor.dtype is dtype and tensor.data_ptr()):
+        raise KernelError(f"a CPU kernel needs a plain {dtype} tensor with memory, got {tensor!r}")
+    return tensor.data_ptr()
+
+
+def dense(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32) -> int:
+    """The address of `size` contiguous elements, or null for None."""
+    if tensor is None:
+        return 0
+    if tensor.numel() != size or not tensor.is_contiguous():
+        raise KernelError(
+            f"a CPU kernel needs {size} contiguous elements, "
+            f"got shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+        )
+    return address(tensor, dtype)
+
+
+def view(x: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple[int, ...]:
+    """A Map of map.h."""
+    if x is None:
+        return NO_MAP
+    stride = pixel_stride(x)
+    if stride is None:
+        raise KernelError(f"a CPU kernel needs a channels-last map, got strides {x.stride()}")
+    return (address(x, dtype), DTYPES.index(dtype), *x.shape, stride)
+
+
+def floats(tensor: Tensor) -> Tensor:
+    """A small parameter in the form that `dense` takes."""
+    if tensor.dtype is torch.float32 and tensor.is_contiguous():
+        return tensor
+    return tensor.float().contiguous()

@@ -1,0 +1,87 @@
+"""An op's declaration, and the choice between its kernels and its reference."""
+
+import importlib
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from agrikern.runtime import first_use, native
+from agrikern.runtime.backend import KernelError, report_failure, setting, side_for
+from agrikern.runtime.case import Case
+from agrikern.runtime.triton_launch import is_ampere_or_newer
+
+GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Choice(NamedTuple):
+    """What ran for one call of an op."""
+
+    op: str
+    side: str  # "cpu", "gpu" or "reference"
+    reason: str = ""  # why it was the reference
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.side}" + (f" ({self.reason})" if self.reason else "")
+
+
+_choices: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
+
+
+def record_choices() -> AbstractContextManager[list[Choice]]:
+    """Lists every op call of this thread within a `with` block."""
+    choices: list[Choice] = []
+    return setting(_choices, choices)  # type: ignore[arg-type, return-value]
+
+
+class Op:
+    """The folder agrikern/ops/<name>/, with its cpu.py, gpu.py and cases.py.
+
+    cpu.py and gpu.py have the same functions. Either may also define `refusal(x, *details)`, which
+    returns the reason why it leaves a call to PyTorch.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._sides: dict[str, ModuleType] = {}
+
+    def _module(self, name: str) -> ModuleType:
+        if name not in self._sides:
+            self._sides[name] = importlib.import_module(f"agrikern.ops.{self.name}.{name}")
+        return self._sides[name]
+
+    @property
+    def cases(self) -> list[Case]:
+        """The first is small and runs every GPU kernel of the op: it is the first-use check."""
+        return self._module("cases").CASES
+
+    def kernels(self, x: Tensor, *details: object) -> ModuleType | None:
+        """The module that runs this call, or None where PyTorch does."""
+        side = side_for(x)
+        reason = self._refusal(side, x, details)
+        if (choices := _choices.get()) is not None:
+            choices.append(Choice(self.name, "reference" if reason else side, reason or ""))
+        return None if reason else self._module(side)
+
+    def _refusal(self, side: str, x: Tensor, details: tuple[object, ...]) -> str | None:
+        if side == "reference":
+            return f"the backend has no kernels for {x.device.type} tensors"
+        if x.dtype not in (native.DTYPES if side == "cpu" else GPU_DTYPES):
+            return f"no {side.upper()} kernel for {x.dtype}"
+        if x.numel() == 0:
+            return "empty input"
+        try:
+            if side == "cpu":
+                native.library()
+            elif x.dtype is torch.bfloat16 and not is_ampere_or_newer(x.device):
+                return "bfloat16 needs compute capability 8.0"
+            elif not first_use.passed(self, x):
+                return "not yet checked on this GPU, and a graph is being captured"
+        except KernelError as error:
+            report_failure(str(error))
+            return str(error)
+        refusal = getattr(self._module(side), "refusal", None)
+        return refusal(x, *details) if refusal else None

@@ -1,0 +1,68 @@
+// The convolution's entry point, and the packing of its filter.
+#include "conv.h"
+
+namespace agrikern {
+namespace {
+
+// Packs output channels [first, first + kLanes) into one vector's width of their panel.
+void pack_vector(const Filter& filter, Index first, float* to) {
+  const int rows = std::clamp<Index>(filter.out_channels - first, 0, kLanes);
+  const Index taps = filter.taps(), channels = filter.in_channels;
+  const float* from = filter.data + (rows ? first * filter.out_stride : 0);
+  const bool taps_are_dense = filter.x_stride == 1 && filter.y_stride == filter.width;
+
+  if (taps > 1 && taps_are_dense && filter.in_stride == taps && !filter.flipped) {
+    Index tap = 0, c = 0;  // PyTorch's default order: a row runs over (channel, tap)
+    for_each_vector(taps * channels, [&](Index offset, int count) AGRIKERN_LAMBDA {
+      transpose(from + offset, filter.out_stride, rows, count, [&](int, Vec v) AGRIKERN_LAMBDA {
+        store(to + (tap * channels + c) * kPanel, v);
+        if (++tap == taps) tap = 0, ++c;
+      });
+    });
+    return;
+  }
+  for (Index tap = 0; tap < taps; ++tap, to += channels * kPanel) {
+    const Index read = filter.flipped ? taps - 1 - tap : tap;
+    const float* plane =
+        from + read / filter.width * filter.y_stride + read % filter.width * filter.x_stride;
+    if (filter.in_stride == 1) {
+      for_each_vector(channels, [&](Index c, int count) AGRIKERN_LAMBDA {
+        transpose(plane + c, filter.out_stride, rows, count,
+                  [&](int j, Vec v) AGRIKERN_LAMBDA { store(to + (c + j) * kPanel, v); });
+      });
+    } else if (filter.out_stride == 1) {
+      for (Index c = 0; c < channels; ++c)
+        store(to + c * kPanel, load(plane + c * filter.in_stride, rows));
+    } else {
+      for (Index c = 0; c < channels; ++c)
+        for (int r = 0; r < kLanes; ++r)
+          to[c * kPanel + r] = r < rows ? plane[c * filter.in_stride + r * filter.out_stride] : 0.f;
+    }
+  }
+}
+
+}  // namespace
+
+Index packed_size(Filter filter) { return round_up(filter.out_channels, kPanel) * filter.depth(); }
+
+void pack_filter(Team& team, Filter filter, float* packed) {
+  const Index size = filter.depth() * kPanel;
+  team.split(ceil_div(filter.out_channels, kPanel), size, [&](Range panels) {
+    for (Index panel = panels.begin; panel < panels.end; ++panel)
+      for (int lane = 0; lane < kPanel; lane += kLanes)
+        pack_vector(filter, panel * kPanel + lane, packed + panel * size + lane);
+  });
+}
+
+void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const float* packed,
+                  Geometry geometry, bool winograd, EpilogueArgs args, Map residual, Map out) {
+  if (!packed) {
+    float* fresh = team.take(packed_size(filter));
+    pack_filter(team, filter, fresh);
+    packed = fresh;
+  }
+  const Conv conv{std::move(sources), filter, packed, geometry, args, residual, out};
+  winograd ? winograd_conv(team, conv) : direct_conv(team, conv);
+}
+
+}  // namespace agrikern

@@ -1,0 +1,47 @@
+// What the convolution algorithms share.
+#pragma once
+
+#include "gemm.h"
+#include "kernels.h"
+
+namespace agrikern {
+
+struct Conv {
+  std::vector<Source> sources;
+  Filter filter;
+  const float* packed;  // [panel][tap][in channel][kPanel], zero past the last output channel
+  Geometry geometry;
+  EpilogueArgs epilogue;
+  Map residual, out;
+
+  Index panels() const { return ceil_div(out.channels, kPanel); }
+  int columns(Index panel) const { return std::min<Index>(kPanel, out.channels - panel * kPanel); }
+  const float* panel(Index index) const { return packed + index * filter.depth() * kPanel; }
+};
+
+// Cuts an output of `rows` × `panels` into tasks: blocks of at most `max_rows` rows, and, where
+// those are too few to keep every thread busy to the end, groups of panels as well.
+class Grid {
+ public:
+  Grid(Index rows, Index max_rows, Index panels, int threads)
+      : rows_(rows), panels_(panels), blocks_(ceil_div(rows, max_rows)), groups_(1) {
+    const auto balanced = [&] { return tasks() * 8 >= round_up(tasks(), threads) * 7; };
+    while (!balanced() && groups_ < panels) ++groups_;
+    while (!balanced() && blocks_ < rows / kTileRows) ++blocks_;
+  }
+
+  Index tasks() const { return blocks_ * groups_; }
+  Index blocks() const { return blocks_; }
+  Index block_rows() const { return ceil_div(rows_, blocks_); }
+  Range rows(Index task) const { return {rows_, blocks_, task / groups_}; }
+  Range panels(Index task) const { return {panels_, groups_, task % groups_}; }
+
+ private:
+  Index rows_, panels_, blocks_, groups_;
+};
+
+void direct_conv(Team& team, const Conv& conv);
+// For one source and a 3×3 filter with dilation 1 and stride 1 or 2.
+void winograd_conv(Team& team, const Conv& conv);
+
+}  // namespace agrikern

@@ -1,0 +1,79 @@
+#include "gemm.h"
+
+#include <array>
+
+namespace agrikern {
+namespace {
+
+constexpr int kUnroll = 4;
+
+// `ahead` moves on by `ahead_step` floats per kUnroll steps of depth, and is prefetched.
+template <int Rows, int Vectors>
+void tile(const Product& product, Index row, const float* ahead, Index ahead_step) {
+  Vec sums[Rows][Vectors] = {};
+  const float* b = product.b;
+  for (const Columns* part = product.a; part != product.a + product.parts; ++part) {
+    const Index stride = part->row_stride;
+    const float* a = part->data + row * stride;
+    const auto step = [&](int k) AGRIKERN_LAMBDA {
+      Vec weights[Vectors];
+      AGRIKERN_UNROLL
+      for (int v = 0; v < Vectors; ++v) weights[v] = load(b + k * kPanel + v * kLanes);
+      AGRIKERN_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec value = splat(a[r * stride + k]);
+        AGRIKERN_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
+      }
+    };
+    Index left = part->depth;
+    for (; left >= kUnroll; left -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += ahead_step;
+      AGRIKERN_UNROLL
+      for (int k = 0; k < kUnroll; ++k) step(k);
+    }
+    for (; left > 0; --left, ++a, b += kPanel) step(0);
+  }
+
+  float* const c = product.c + row * product.c_stride;
+  const Index c_stride = product.c_stride;
+  const bool accumulate = product.accumulate;
+  const int last = product.columns - (Vectors - 1) * kLanes;
+  AGRIKERN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    AGRIKERN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      float* to = c + r * c_stride + v * kLanes;
+      const int count = v == Vectors - 1 ? last : kLanes;
+      store(to, accumulate ? sums[r][v] + load(to, count) : sums[r][v], count);
+    }
+  }
+}
+
+template <int... I>
+constexpr auto tile_table(std::integer_sequence<int, I...>) {
+  return std::array{tile<I % kTileRows + 1, I / kTileRows + 1>...};
+}
+constexpr auto kTiles = tile_table(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+
+}  // namespace
+
+void multiply(const Product& product) {
+  const auto* tiles = &kTiles[(ceil_div(product.columns, kLanes) - 1) * kTileRows];
+  Index depth = 0;
+  for (Index i = 0; i < product.parts; ++i) depth += product.a[i].depth;
+  const Index count = ceil_div(product.rows, kTileRows);
+  const Index share = product.upcoming_floats / count;
+  const Index ahead_step = std::min<Index>(kLineFloats, ceil_div(share * kUnroll, depth));
+  const float* ahead = product.upcoming ? product.upcoming : product.b;
+  // Even tiles: 25 rows run as five fives, since a lone last row could not fill the FMA units.
+  const Index least = product.rows / count, longer = product.rows % count;
+  for (Index i = 0, row = 0; i < count; ++i, ahead += share) {
+    const Index rows = least + (i < longer);
+    tiles[rows - 1](product, row, ahead, ahead_step);
+    row += rows;
+  }
+}
+
+}  // namespace agrikern

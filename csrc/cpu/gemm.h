@@ -1,0 +1,36 @@
+// The one GEMM micro-kernel: C = A · B for one panel of B.
+#pragma once
+
+#include "simd.h"
+
+namespace agrikern {
+
+// A tile's accumulators, one row of B and one broadcast fill the registers: 12 + 2 + 1 of 16, or
+// 24 + 4 + 1 of 32.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kRegisters / 8;
+constexpr int kPanel = kTileVectors * kLanes;  // B is stored as panels of [depth][kPanel]
+
+// Some columns of A. Several of these side by side make a concatenation that is never written.
+struct Columns {
+  const float* data;
+  Index row_stride, depth;
+};
+
+struct Product {
+  const Columns* a;
+  Index parts;
+  const float* b;
+  float* c;
+  Index c_stride;
+  Index rows;
+  int columns;  // at most kPanel
+  bool accumulate;
+  // Memory that the next product will need, fetched into L2 while this one computes.
+  const float* upcoming = nullptr;
+  Index upcoming_floats = 0;
+};
+
+void multiply(const Product& product);
+
+}  // namespace agrikern

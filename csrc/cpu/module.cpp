@@ -1,0 +1,125 @@
+// The Python module of one CPU level. Addresses arrive as integers and structs as tuples, all made
+// by agrikern/runtime/native.py and the ops' launchers.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include "kernels.h"
+
+namespace py = pybind11;
+
+namespace agrikern {
+namespace {
+
+// Wire<T>::Type is how Python spells a T, and Wire<T>::read converts it.
+template <class T>
+struct Wire {
+  using Type = T;
+  static T read(T value) { return value; }
+};
+
+template <class T>
+struct Wire<T*> {
+  using Type = uintptr_t;
+  static T* read(Type address) { return reinterpret_cast<T*>(address); }
+};
+
+template <>
+struct Wire<DType> {
+  using Type = int;
+  static DType read(int code) { return DType(code); }
+};
+
+template <class Struct, class... Fields>
+struct TupleWire {
+  using Type = std::tuple<typename Wire<Fields>::Type...>;
+  static Struct read(const Type& tuple) {
+    return std::apply([](const auto&... field) { return Struct{Wire<Fields>::read(field)...}; }, tuple);
+  }
+};
+
+using Floats = const float*;
+template <>
+struct Wire<Map> : TupleWire<Map, void*, DType, Index, Index, Index, Index, Index> {};
+template <>
+struct Wire<EpilogueArgs> : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int, float> {};
+template <>
+struct Wire<Filter>
+    : TupleWire<Filter, Floats, Index, Index, Index, Index, Index, Index, Index, Index, bool> {};
+template <>
+struct Wire<Source> : TupleWire<Source, Map, bool> {};
+template <>
+struct Wire<Geometry> : TupleWire<Geometry, Pair, Pair, Pair> {};
+
+template <class T>
+struct Wire<std::vector<T>> {
+  using Type = std::vector<typename Wire<T>::Type>;
+  static std::vector<T> read(const Type& items) {
+    std::vector<T> values;
+    for (const auto& item : items) values.push_back(Wire<T>::read(item));
+    return values;
+  }
+};
+
+// A bound kernel returns 0, or the bytes of scratch that it needs before it can go further.
+template <class... Args>
+void bind(py::module_& module, const char* name, void (*kernel)(Team&, Args...)) {
+  module.def(
+      name,
+      [kernel](int threads, uintptr_t scratch, Index bytes, typename Wire<Args>::Type... args) {
+        Team team(threads, Wire<void*>::read(scratch), bytes);
+        try {
+          kernel(team, Wire<Args>::read(args)...);
+        } catch (const Shortfall& shortfall) {
+          return shortfall.bytes;
+        }
+        return Index{0};
+      },
+      py::call_guard<py::gil_scoped_release>());
+}
+
+// The levels that this CPU and its operating system can run, slowest first.
+std::vector<std::string> supported_levels() {
+  std::vector<std::string> levels{"baseline"};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return levels;
+  levels.push_back("avx2");
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    levels.push_back("avx512");
+#endif
+  return levels;
+}
+
+void start(uintptr_t parallel_for) {
+  machine.parallel_for = reinterpret_cast<ParallelFor>(parallel_for);
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+  machine.l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+  if (machine.l2_bytes <= 0) machine.l2_bytes = 512 << 10;  // not reported on most Arm systems
+}
+
+}  // namespace
+
+PYBIND11_MODULE(AGRIKERN_MODULE, module) {
+  module.def("start", start);
+  module.def("supported_levels", supported_levels);
+  module.def("packed_size", [](const Wire<Filter>::Type& filter) {
+    return packed_size(Wire<Filter>::read(filter));
+  });
+#define AGRIKERN_BIND(kernel) bind(module, #kernel, kernel)
+  AGRIKERN_BIND(planes_to_map);
+  AGRIKERN_BIND(map_to_planes);
+  AGRIKERN_BIND(batch_statistics);
+  AGRIKERN_BIND(norm_act_forward);
+  AGRIKERN_BIND(norm_act_backward);
+  AGRIKERN_BIND(pack_filter);
+  AGRIKERN_BIND(conv_forward);
+  AGRIKERN_BIND(pyramid_pool_forward);
+  AGRIKERN_BIND(pyramid_pool_backward);
+  AGRIKERN_BIND(max_pool_forward);
+  AGRIKERN_BIND(max_pool_backward);
+  AGRIKERN_BIND(decode_level);
+}
+
+}  // namespace agrikern

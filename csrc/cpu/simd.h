@@ -1,0 +1,170 @@
+// The vector type of this build, with its loads, stores and maths. Every kernel is written over
+// these, so one source serves each instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define AGRIKERN_INLINE inline __attribute__((always_inline))
+#define AGRIKERN_LAMBDA __attribute__((always_inline))
+#define AGRIKERN_UNROLL _Pragma("GCC unroll 16")
+
+namespace agrikern {
+
+using Index = int64_t;
+
+// AGRIKERN_WIDE gives any CPU the vector width and tiles of AVX-512, so that tests can run them.
+#if defined(__AVX512F__) || defined(AGRIKERN_WIDE)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kLineFloats = 16;  // one 64-byte cache line
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+AGRIKERN_INLINE Vec splat(float x) { return x - Vec{}; }
+
+template <int... I>
+constexpr Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
+constexpr Ints kLaneNumbers = lane_numbers(kEachLane);
+
+// A load of `count` < kLanes elements fills the other lanes with zero. Neither a load nor a store
+// touches memory past `count`, and neither needs alignment.
+
+AGRIKERN_INLINE Vec load(const float* from, int count = kLanes) {
+  Vec v{};
+  if (count == kLanes) {
+    std::memcpy(&v, from, sizeof v);
+    return v;
+  }
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__) && !defined(AGRIKERN_WIDE)
+  return _mm256_maskload_ps(from, (__m256i)(kLaneNumbers < count));
+#else
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+#endif
+}
+
+AGRIKERN_INLINE void store(float* to, Vec v, int count = kLanes) {
+  if (count == kLanes) {
+    std::memcpy(to, &v, sizeof v);
+    return;
+  }
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+#elif defined(__AVX2__) && !defined(AGRIKERN_WIDE)
+  _mm256_maskstore_ps(to, (__m256i)(kLaneNumbers < count), v);
+#else
+  std::memcpy(to, &v, count * sizeof(float));
+#endif
+}
+
+AGRIKERN_INLINE Vec load(const BFloat16* from, int count = kLanes) {
+  Shorts bits{};
+  std::memcpy(&bits, from, count * sizeof(BFloat16));
+  return (Vec)(__builtin_convertvector(bits, Words) << 16);
+}
+
+// Rounds to nearest, ties to even, and keeps NaN a NaN.
+AGRIKERN_INLINE void store(BFloat16* to, Vec v, int count = kLanes) {
+  const Words bits = (Words)v;
+  const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  const Shorts narrow = __builtin_convertvector(v == v ? rounded : Words{} + 0x7fc0, Shorts);
+  std::memcpy(to, &narrow, count * sizeof(BFloat16));
+}
+
+// Calls body(offset, count) over [0, size). `count` is a constant in all but the last call.
+template <class Body>
+AGRIKERN_INLINE void for_each_vector(Index size, Body&& body) {
+  Index offset = 0;
+  for (; offset + kLanes <= size; offset += kLanes) body(offset, kLanes);
+  if (offset < size) body(offset, int(size - offset));
+}
+
+// e^x with a relative error under 3e-7 · max(1, |x|). Gives 0 below −87.7 and +inf above 88.4.
+AGRIKERN_INLINE Vec exp(Vec x) {
+  Vec t = x * 1.44269504f;
+  t = t > 128.f ? splat(128.f) : t;
+  t = t < -127.f ? splat(-127.f) : t;
+  // Adding 1.5 · 2²³ rounds t to an integer n, and leaves n + 127 in the low bits of the sum.
+  constexpr float kRounder = 12582912.f + 127.f;
+  const Vec shifted = t + kRounder;
+  const Vec f = t - (shifted - kRounder);
+  Vec p = splat(1.32764720e-3f);  // 2^f on [−½, ½], minimax in relative error
+  p = p * f + 9.67554133e-3f;
+  p = p * f + 5.55071327e-2f;
+  p = p * f + 2.40221197e-1f;
+  p = p * f + 6.93146967e-1f;
+  p = p * f + 1.00000007f;
+  return p * (Vec)((Words)shifted << 23);
+}
+
+AGRIKERN_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+
+// PyTorch's rule for a running maximum: the first of equal values stays, and a NaN always wins.
+AGRIKERN_INLINE Ints beats(Vec candidate, Vec best) {
+  return (candidate > best) | (candidate != candidate);
+}
+
+template <int... I>
+AGRIKERN_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Ints{I...});
+#endif
+}
+
+// Swaps the off-diagonal Step × Step blocks, then those of half the size.
+template <int Step, int... I>
+AGRIKERN_INLINE void swap_blocks(Vec (&rows)[kLanes], std::integer_sequence<int, I...> lanes) {
+  AGRIKERN_UNROLL
+  for (int r = 0; r < kLanes; ++r) {
+    if (r & Step) continue;
+    const Vec a = rows[r], b = rows[r + Step];
+    rows[r] = shuffle<(I & Step ? kLanes + I - Step : I)...>(a, b);
+    rows[r + Step] = shuffle<(I & Step ? kLanes + I : I + Step)...>(a, b);
+  }
+  if constexpr (Step > 1) swap_blocks<Step / 2>(rows, lanes);
+}
+
+// Reads `rows` rows of `columns` elements, both at most kLanes, and calls put(j, column j).
+template <class T, class Put>
+AGRIKERN_INLINE void transpose(const T* from, Index row_stride, int rows, int columns, Put&& put) {
+  Vec block[kLanes];
+  AGRIKERN_UNROLL
+  for (int r = 0; r < kLanes; ++r) block[r] = r < rows ? load(from + r * row_stride, columns) : Vec{};
+  swap_blocks<kLanes / 2>(block, kEachLane);
+  AGRIKERN_UNROLL
+  for (int j = 0; j < kLanes; ++j)
+    if (j < columns) put(j, block[j]);
+}
+
+}  // namespace agrikern

@@ -1,0 +1,104 @@
+// What one kernel call may use: PyTorch's threads, and scratch memory that PyTorch allocated.
+#pragma once
+
+#include <atomic>
+#include <stdexcept>
+
+#include "simd.h"
+
+namespace agrikern {
+
+// torch_parallel_for, from PyTorch's stable C interface.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                                void (*body)(int64_t begin, int64_t end, void* context),
+                                void* context);
+
+// Set once, when the module is loaded.
+struct Machine {
+  ParallelFor parallel_for = nullptr;
+  Index l2_bytes = 0;
+};
+inline Machine machine;
+
+// Thrown when the scratch is too small. Kernels are pure, so Python grows it and calls again.
+struct Shortfall {
+  Index bytes;
+};
+
+// Waking a thread costs about as much as streaming this many elements.
+constexpr Index kMinTaskElements = 16384;
+
+// Part `part` of [0, size) cut into `parts` nearly equal ranges.
+struct Range {
+  Index begin, end;
+  Range(Index size, Index parts, Index part)
+      : begin(size * part / parts), end(size * (part + 1) / parts) {}
+  Index size() const { return end - begin; }
+};
+
+class Team {
+ public:
+  Team(int threads, void* scratch, Index bytes)
+      : threads(threads), scratch_(static_cast<char*>(scratch)), capacity_(bytes) {}
+
+  const int threads;
+
+  // Uninitialised memory, aligned to a cache line, that lasts until the call returns.
+  template <class T = float>
+  T* take(Index count) {
+    const Index start = used_;
+    used_ += round_up(count * Index(sizeof(T)), 64);
+    if (used_ > capacity_) throw Shortfall{used_};
+    return reinterpret_cast<T*>(scratch_ + start);
+  }
+
+  template <class T>
+  struct PerWorker {
+    T* first;
+    Index pitch;
+    T* operator[](Index worker) const { return first + worker * pitch; }
+  };
+
+  template <class T = float>
+  PerWorker<T> take_each(Index count) {
+    const Index pitch = round_up(count, 64);
+    return {take<T>(pitch * threads), pitch};
+  }
+
+  // How many tasks to cut `items` into, when each streams `elements`.
+  Index tasks_for(Index items, Index elements) const {
+    const Index worthwhile = std::min(items, items * elements / kMinTaskElements);
+    return std::clamp<Index>(worthwhile, 1, 4 * threads);
+  }
+
+  // Calls body(task, worker) once per task. Workers take tasks as they become free, so a result
+  // must depend on the task alone; `worker` only picks scratch.
+  template <class Body>
+  void run(Index tasks, Body&& body) const {
+    std::atomic<Index> next{0};
+    auto work = [&](Index worker) {
+      for (Index task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;)
+        body(task, worker);
+    };
+    const Index workers = std::min<Index>(tasks, threads);
+    if (workers <= 1) return work(0);
+    const auto enter = [](int64_t worker, int64_t, void* context) {
+      (*static_cast<decltype(work)*>(context))(worker);
+    };
+    if (machine.parallel_for(0, workers, 1, enter, &work) != 0)
+      throw std::runtime_error("PyTorch's thread pool failed to run an agrikern kernel");
+  }
+
+  // Calls body(range) over [0, items), where each item streams `elements`.
+  template <class Body>
+  void split(Index items, Index elements, Body&& body) const {
+    const Index tasks = tasks_for(items, elements);
+    run(tasks, [&](Index task, Index) { body(Range(items, tasks, task)); });
+  }
+
+ private:
+  char* scratch_;
+  Index capacity_, used_ = 0;
+};
+
+}  // namespace agrikern
