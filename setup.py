@@ -21,6 +21,7 @@ if platform.machine() == "x86_64":
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
 # Fused multiply-adds and an inline square root. Never -ffast-math: NaN must propagate.
 FLAGS += ["-ffp-contract=fast", "-fno-math-errno"]
+FLAGS += ["-fno-tree-ter"]  # keeps interleaved chains (Quad, in maths.h) in the order written
 
 
 class NinjaBuild(build_ext):

@@ -1,0 +1,8 @@
+"""Fused CPU and GPU kernels for the blocks of agricultural YOLO detectors."""
+
+from agrikern import layers, models, ops
+from agrikern.models import load
+from agrikern.runtime.backend import use_backend
+from agrikern.swap import accelerate, explain, freeze, restore
+
+__all__ = ["accelerate", "explain", "freeze", "layers", "load", "models", "ops", "restore", "use_backend"]

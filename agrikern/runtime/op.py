@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from agrikern.runtime import first_use, native
-from agrikern.runtime.backend import KernelError, report_failure, setting, side_for
+from agrikern.runtime.backend import KernelError, current_backend, report_failure, setting, side_for
 from agrikern.runtime.case import Case
 from agrikern.runtime.triton_launch import is_ampere_or_newer
 
@@ -37,6 +37,9 @@ def record_choices() -> AbstractContextManager[list[Choice]]:
     return setting(_choices, choices)  # type: ignore[arg-type, return-value]
 
 
+OPS: "dict[str, Op]" = {}  # every op, once agrikern.ops is imported
+
+
 class Op:
     """The folder agrikern/ops/<name>/, with its cpu.py, gpu.py and cases.py.
 
@@ -47,6 +50,7 @@ class Op:
     def __init__(self, name: str) -> None:
         self.name = name
         self._sides: dict[str, ModuleType] = {}
+        OPS[name] = self
 
     def _module(self, name: str) -> ModuleType:
         if name not in self._sides:
@@ -62,7 +66,7 @@ class Op:
         """The module that runs this call, or None where PyTorch does."""
         side = side_for(x)
         reason = self._refusal(side, x, details)
-        if (choices := _choices.get()) is not None:
+        if (choices := _choices.get()) is not None and current_backend() != "reference":
             choices.append(Choice(self.name, "reference" if reason else side, reason or ""))
         return None if reason else self._module(side)
 

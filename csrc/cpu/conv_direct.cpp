@@ -6,8 +6,12 @@ namespace agrikern {
 namespace {
 
 // May write up to a vector past the end, which the next copy overwrites or the row's padding takes.
-AGRIKERN_INLINE void copy(const float* from, Index size, float* to) {
-  for_each_vector(size, [&](Index i, int count) AGRIKERN_LAMBDA { store(to + i, load(from + i, count)); });
+// Reads whole vectors, which is faster, wherever that stays below `limit`.
+AGRIKERN_INLINE void copy(const float* from, Index size, const float* limit, float* to) {
+  if (limit - from >= size + kLanes)
+    for (Index i = 0; i < size; i += kLanes) store(opaque(to + i), load(from + i));
+  else
+    std::copy_n(from, size, to);
 }
 
 // Writes one row of (tap, channel) values per output pixel.
@@ -19,6 +23,7 @@ void gather(const Conv& conv, const Source& source, Range pixels, float* rows, I
   const int shift = source.upsample;
   const Index height = map.height << shift, width = map.width << shift;
   const bool taps_adjoin = map.stride == channels && dilation[1] == 1 && !source.upsample;
+  const float* limit = map.at(map.pixels() - 1) + channels;
 
   Index x = pixels.begin % out_width, y = pixels.begin / out_width % out_height;
   Index image = pixels.begin / out_width / out_height;
@@ -31,14 +36,14 @@ void gather(const Conv& conv, const Source& source, Range pixels, float* rows, I
       if (row < 0 || row >= height) {
         std::fill_n(to, taps_x * channels, 0.f);
       } else if (one_run) {
-        copy(map.at(image, row, left), taps_x * channels, to);
+        copy(map.at(image, row, left), taps_x * channels, limit, to);
       } else {
         for (Index j = 0; j < taps_x; ++j) {
           const Index column = left + j * dilation[1];
           if (column < 0 || column >= width)
             std::fill_n(to + j * channels, channels, 0.f);
           else
-            copy(map.at(image, row >> shift, column >> shift), channels, to + j * channels);
+            copy(map.at(image, row >> shift, column >> shift), channels, limit, to + j * channels);
         }
       }
     }
@@ -88,7 +93,7 @@ void direct_conv(Team& team, const Conv& conv) {
       }
       const Index first = panels.begin * kPanel;
       const Index channels = std::min(panels.end * kPanel, conv.out.channels) - first;
-      epilogue.template apply<float>(conv.out, conv.residual, conv.out, pixels, first, channels);
+      epilogue.template apply<float>(conv.out.at(pixels.begin) + first, conv.out.stride, conv.residual, conv.out, pixels.begin, pixels.size(), first, channels);
     });
   });
 }

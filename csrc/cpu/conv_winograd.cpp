@@ -1,14 +1,11 @@
 // 3×3 convolution in the Winograd domain. A task transforms a block of 4×4 output tiles, runs one
 // small GEMM per point and panel, and transforms back through the epilogue:
 //   inputs [point][tile][in channel] · filter [point][in channel][kPanel] = sums [point][tile][kPanel]
-#include <cstdlib>
 #include "conv.h"
 #include "winograd.h"
 
 namespace agrikern {
 namespace {
-
-static Index knob(const char* name, Index fallback) { auto v = std::getenv(name); return v ? std::atol(v) : fallback; }
 
 constexpr int kFilterPlanes = kFilterPoints * kFilterPoints;
 
@@ -62,22 +59,43 @@ void transform_input(const Conv& conv, Tile tile, const float* zeros, const Plan
   });
 }
 
+constexpr Index kSlabChannels = 64;  // finished together: four cache lines of each pixel
+
 template <class F, class Act>
-void transform_output(const Conv& conv, const Epilogue<Act> epilogue, Tile tile, Index first,
+void transform_output(const Conv& conv, const Epilogue<Act>& epilogue, Tile tile, Index first,
                       Index channels, const Planes from) {
-  const Map out = conv.out, residual = conv.residual;
-  const Index rows = out.height - tile.y, columns = out.width - tile.x;
-  const Index corner = (tile.image * out.height + tile.y) * out.width + tile.x;
-  for_each_vector(channels, [&](Index c, int count) AGRIKERN_LAMBDA {
+  const Map &out = conv.out, &residual = conv.residual;
+  const int rows = std::min<Index>(kTileSide, out.height - tile.y);
+  const int columns = std::min<Index>(kTileSide, out.width - tile.x);
+  alignas(64) float z[kTileSide][kTileSide][kSlabChannels];
+  for (Index c = 0; c < channels; c += kLanes)
     transform_2d<F::kPoints, kTileSide, F::output>(
         [&](int i, int j) AGRIKERN_LAMBDA { return load(from[i * F::kPoints + j] + c); },
-        [&](int i, int j, Vec z) AGRIKERN_LAMBDA {
-          if (i >= rows || j >= columns) return;
-          const Index p = corner + i * out.width + j;
-          epilogue.finish(z, first + c, count, residual ? residual.at(p) : nullptr, out.at(p));
-        });
-  });
+        [&](int i, int j, Vec v) AGRIKERN_LAMBDA { store(z[i][j] + c, v); });
+  for (int i = 0; i < rows; ++i) {
+    const Index p = (tile.image * out.height + tile.y + i) * out.width + tile.x;
+    epilogue.template apply<float>(z[i][0], kSlabChannels, residual, out, p, columns, first, channels);
+  }
 }
+
+// The transformed filter is four times the filter. Where many blocks of tiles use it and it fits in
+// L3, it is made once and shared. Otherwise each task makes its own, a chunk at a time in L2, and
+// takes more tiles to repay that.
+struct Plan {
+  static constexpr Index kSharedBytes = 16 << 20, kSharedTiles = 30, kOwnTiles = 60;
+
+  bool shared;
+  Index max_tiles, chunk, slab;  // tiles per block, input channels per GEMM, panels per output pass
+
+  Plan(const Conv& conv, Index tiles) {
+    const Index channels = conv.filter.in_channels, channel_bytes = kFilterPlanes * kPanel * 4;
+    shared = tiles > kOwnTiles && conv.panels() * channels * channel_bytes <= kSharedBytes;
+    max_tiles = shared ? kSharedTiles : kOwnTiles;
+    const Index chunks = shared ? 1 : ceil_div(channels * channel_bytes, machine.l2_bytes * 5 / 8);
+    chunk = ceil_div(channels, chunks);
+    slab = shared ? kSlabChannels / kPanel : 1;
+  }
+};
 
 template <class F>
 void run(Team& team, const Conv& conv) {
@@ -85,58 +103,55 @@ void run(Team& team, const Conv& conv) {
   const Map& out = conv.out;
   const Index channels = conv.filter.in_channels, row = round_up(channels, kLanes);
   const Index tiles = out.batch * ceil_div(out.height, kTileSide) * ceil_div(out.width, kTileSide);
-  const Grid grid(tiles, knob("TB", 24), conv.panels(), team.threads);
-  const bool shared = grid.blocks() > knob("SH", 2);
-  const Index chunk = shared ? channels : std::min(channels, knob("KC", 64));
-  const Index slab = knob("SLAB", 1);
-  const bool pf = knob("PF", 1);
+  const Plan plan(conv, tiles);
+  const Grid grid(tiles, plan.max_tiles, conv.panels(), team.threads);
 
+  const Index sum_row = plan.slab * kPanel, sum_pitch = plane_pitch(grid.block_rows() * sum_row);
   const Index input_pitch = plane_pitch(grid.block_rows() * row);
-  const Index sum_pitch = plane_pitch(grid.block_rows() * kPanel * slab);
-  const Index filter_pitch = plane_pitch(chunk * kPanel), filter_size = kFilterPlanes * filter_pitch;
+  const Index filter_pitch = plane_pitch(plan.chunk * kPanel);
   float* zeros = team.take(row);
-  float* filters = team.take(filter_size * (shared ? conv.panels() : team.threads));
+  float* filters = team.take(kFilterPlanes * filter_pitch * (plan.shared ? conv.panels() : team.threads));
   const auto inputs = team.take_each(n * n * input_pitch), sums = team.take_each(n * n * sum_pitch);
+  const auto filter_of = [&](Index panel, Index worker) {
+    return Planes{filters + (plan.shared ? panel : worker) * kFilterPlanes * filter_pitch, filter_pitch};
+  };
   std::fill_n(zeros, row, 0.f);
 
-  if (shared)
-    team.run(conv.panels(), [&](Index panel, Index) {
-      transform_filter<F>(conv, panel, 0, channels, {filters + panel * filter_size, filter_pitch});
-    });
+  const auto multiply_slab = [&](Index worker, Index rows, Index first_panel, Index end_panel) {
+    const Planes input{inputs[worker], input_pitch}, sum{sums[worker], sum_pitch};
+    const auto weights = [&](Index panel, int point) {
+      return filter_of(panel, worker)[F::filter_point(point / n) * kFilterPoints + F::filter_point(point % n)];
+    };
+    for (Index first = 0; first < channels; first += plan.chunk) {
+      const Index depth = std::min(plan.chunk, channels - first);
+      if (!plan.shared) transform_filter<F>(conv, first_panel, first, depth, filter_of(first_panel, worker));
+      for (int point = 0; point < n * n; ++point)
+        for (Index panel = first_panel; panel < end_panel; ++panel) {
+          const Columns a{input[point] + first, row, depth};
+          const float* next = panel + 1 < end_panel ? weights(panel + 1, point)
+                                                    : weights(first_panel, (point + 1) % (n * n));
+          multiply({&a, 1, weights(panel, point), sum[point] + (panel - first_panel) * kPanel, sum_row,
+                    rows, conv.columns(panel), first > 0, next, depth * kPanel});
+        }
+    }
+  };
 
   with_epilogue(team, conv.epilogue, out.channels, [&](auto epilogue) {
+    if (plan.shared)
+      team.run(conv.panels(), [&](Index panel, Index worker) {
+        transform_filter<F>(conv, panel, 0, channels, filter_of(panel, worker));
+      });
     team.run(grid.tasks(), [&](Index task, Index worker) {
       const Range block = grid.rows(task), panels = grid.panels(task);
-      const Planes input{inputs[worker], input_pitch}, sum{sums[worker], sum_pitch};
       for (Index t = 0; t < block.size(); ++t)
-        transform_input<F>(conv, {out, block.begin + t}, zeros, {input.data + t * row, input_pitch});
-
-      for (Index p0 = panels.begin; p0 < panels.end; p0 += slab) {
-        const Index p1 = std::min(p0 + slab, panels.end);
-        const auto plane_of = [&](Index panel, int point) {
-          const Planes filter{filters + (shared ? panel : worker) * filter_size, filter_pitch};
-          return filter[F::filter_point(point / n) * kFilterPoints + F::filter_point(point % n)];
-        };
-        if (shared) {
-          for (int point = 0; point < n * n; ++point)
-            for (Index panel = p0; panel < p1; ++panel) {
-              const Columns a{input[point], row, channels};
-              const float* next = panel + 1 < p1 ? plane_of(panel + 1, point) : plane_of(p0, (point + 1) % (n * n));
-              multiply({&a, 1, plane_of(panel, point), sum[point] + (panel - p0) * kPanel, kPanel * slab, block.size(), conv.columns(panel), false, next, pf ? channels * kPanel : 0});
-            }
-        } else
-        for (Index panel = p0; panel < p1; ++panel)
-          for (Index first = 0; first < channels; first += chunk) {
-            const Index depth = std::min(chunk, channels - first);
-            transform_filter<F>(conv, panel, first, depth, {filters + worker * filter_size, filter_pitch});
-            for (int point = 0; point < n * n; ++point) {
-              const Columns a{input[point] + first, row, depth};
-              multiply({&a, 1, plane_of(panel, point), sum[point] + (panel - p0) * kPanel, kPanel * slab, block.size(), conv.columns(panel), first > 0});
-            }
-          }
+        transform_input<F>(conv, {out, block.begin + t}, zeros, {inputs[worker] + t * row, input_pitch});
+      for (Index panel = panels.begin; panel < panels.end; panel += plan.slab) {
+        const Index end = std::min(panel + plan.slab, panels.end), first = panel * kPanel;
+        multiply_slab(worker, block.size(), panel, end);
         for (Index t = 0; t < block.size(); ++t)
-          transform_output<F>(conv, epilogue, {out, block.begin + t}, p0 * kPanel, std::min(p1 * kPanel, out.channels) - p0 * kPanel,
-                              {sum.data + t * kPanel * slab, sum_pitch});
+          transform_output<F>(conv, epilogue, {out, block.begin + t}, first,
+                              std::min(end * kPanel, out.channels) - first,
+                              {sums[worker] + t * sum_row, sum_pitch});
       }
     });
   });

@@ -4,32 +4,47 @@
 #include <cmath>
 
 #include "map.h"
+#include "maths.h"
 #include "team.h"
 
 namespace agrikern {
 
+// Each activation takes a Vec or a Quad. backward(u, g) is g · act′(u).
+
 struct Identity {
-  AGRIKERN_INLINE Vec operator()(Vec u) const { return u; }
-  AGRIKERN_INLINE Vec backward(Vec, Vec g) const { return g; }
+  template <class V>
+  AGRIKERN_INLINE V operator()(V u) const { return u; }
+  template <class V>
+  AGRIKERN_INLINE V backward(V, V g) const { return g; }
 };
 
 struct Silu {
-  AGRIKERN_INLINE Vec operator()(Vec u) const { return u / (1.f + exp(-u)); }
-  AGRIKERN_INLINE Vec backward(Vec u, Vec g) const {
-    const Vec s = sigmoid(u);
+  template <class V>
+  AGRIKERN_INLINE V operator()(V u) const { return u / (1.f + exp2(u * -kLog2E)); }
+  template <class V>
+  AGRIKERN_INLINE V backward(V u, V g) const {
+    const V s = sigmoid(u);
     return g * s * (1.f + u * (1.f - s));
   }
 };
 
 struct Relu {
-  AGRIKERN_INLINE Vec operator()(Vec u) const { return u < 0.f ? Vec{} : u; }
-  AGRIKERN_INLINE Vec backward(Vec u, Vec g) const { return u <= 0.f ? Vec{} : g; }
+  template <class V>
+  AGRIKERN_INLINE V operator()(V u) const { return backward(u, u); }
+  template <class V>
+  AGRIKERN_INLINE V backward(V u, V g) const {
+    return each([](Vec u, Vec g) AGRIKERN_LAMBDA { return u <= 0.f ? Vec{} : g; }, u, g);
+  }
 };
 
 struct LeakyRelu {
   float slope;
-  AGRIKERN_INLINE Vec operator()(Vec u) const { return u > 0.f ? u : u * slope; }
-  AGRIKERN_INLINE Vec backward(Vec u, Vec g) const { return u > 0.f ? g : g * slope; }
+  template <class V>
+  AGRIKERN_INLINE V operator()(V u) const { return backward(u, u); }
+  template <class V>
+  AGRIKERN_INLINE V backward(V u, V g) const {
+    return each([](Vec u, Vec g, Vec slope) AGRIKERN_LAMBDA { return u > 0.f ? g : g * slope; }, u, g, slope);
+  }
 };
 
 // What Python passes. A null vector stands for its neutral value.
@@ -47,31 +62,27 @@ struct Epilogue {
   const float *center, *scale, *shift;  // padded to whole vectors
   Act act;
 
-  AGRIKERN_INLINE Vec centered(Vec z, Index c) const { return z - load(center + c); }
+  // `count` is that of the load that gave z.
+  template <class V, class Count>
+  AGRIKERN_INLINE V centered(V z, Index c, Count count) const { return z - load(center + c, count); }
   // Subtracting first keeps the precision of a channel whose mean dwarfs its spread.
-  AGRIKERN_INLINE Vec affine(Vec z, Index c) const {
-    return centered(z, c) * load(scale + c) + load(shift + c);
+  template <class V, class Count>
+  AGRIKERN_INLINE V affine(V z, Index c, Count count) const {
+    return centered(z, c, count) * load(scale + c, count) + load(shift + c, count);
   }
 
-  // `out` and `residual` (which may be null) point to channel 0 of the pixel.
+  // Finishes channels [first, first + channels) of `count` pixels from `pixel` on. `z` points to the
+  // first of those values, and may lie in `out`.
   template <class T>
-  AGRIKERN_INLINE void finish(Vec z, Index c, int count, const T* residual, T* out) const {
-    Vec y = act(affine(z, c));
-    if (residual) y += load(residual + c, count);
-    store(out + c, y, count);
-  }
-
-  // Channels [first, first + channels) of some pixels. `z` may be `out`.
-  template <class T>
-  void apply(const Map z, const Map residual, const Map out, Range pixels, Index first,
-             Index channels) const {
-    const Epilogue self = *this;  // a local, which the stores below cannot alias
-    for (Index p = pixels.begin; p < pixels.end; ++p) {
-      const T* from = z.at<T>(p) + first;
-      const T* add = residual ? residual.at<T>(p) : nullptr;
-      T* to = out.at<T>(p);
-      for_each_vector(channels, [&](Index c, int count) AGRIKERN_LAMBDA {
-        self.finish(load(from + c, count), first + c, count, add, to);
+  __attribute__((noinline)) void apply(const T* z, Index z_stride, const Map residual, const Map out,
+                                       Index pixel, Index count, Index first, Index channels) const {
+    const Epilogue local{center + first, scale + first, shift + first, act};
+    for (Index p = pixel; p < pixel + count; ++p, z += z_stride) {
+      const T* add = residual ? residual.at<T>(p) + first : nullptr;
+      T* to = out.at<T>(p) + first;
+      for_each_quad(channels, [&](Index c, auto lanes) AGRIKERN_LAMBDA {
+        const auto y = local.act(local.affine(load(z + c, lanes), c, lanes));
+        store(to + c, add ? y + load(add + c, lanes) : y, lanes);
       });
     }
   }

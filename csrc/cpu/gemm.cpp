@@ -13,27 +13,33 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
   Vec sums[Rows][Vectors] = {};
   const float* b = product.b;
   for (const Columns* part = product.a; part != product.a + product.parts; ++part) {
-    const Index stride = part->row_stride;
-    const float* a = part->data + row * stride;
+    const float* a[Rows];
+    AGRIKERN_UNROLL
+    for (int r = 0; r < Rows; ++r) a[r] = part->data + (row + r) * part->row_stride;
+    const auto advance = [&](int steps) AGRIKERN_LAMBDA {
+      b += steps * kPanel;
+      AGRIKERN_UNROLL
+      for (int r = 0; r < Rows; ++r) a[r] = opaque(a[r] + steps);
+    };
     const auto step = [&](int k) AGRIKERN_LAMBDA {
       Vec weights[Vectors];
       AGRIKERN_UNROLL
       for (int v = 0; v < Vectors; ++v) weights[v] = load(b + k * kPanel + v * kLanes);
       AGRIKERN_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec value = splat(a[r * stride + k]);
+        const Vec value = splat(a[r][k]);
         AGRIKERN_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
       }
     };
     Index left = part->depth;
-    for (; left >= kUnroll; left -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
+    for (; left >= kUnroll; left -= kUnroll, advance(kUnroll)) {
       __builtin_prefetch(ahead, 0, 2);
       ahead += ahead_step;
       AGRIKERN_UNROLL
       for (int k = 0; k < kUnroll; ++k) step(k);
     }
-    for (; left > 0; --left, ++a, b += kPanel) step(0);
+    for (; left > 0; --left, advance(1)) step(0);
   }
 
   float* const c = product.c + row * product.c_stride;

@@ -20,7 +20,7 @@ const double* reduce(Team& team, const Map& map, Add add) {
     std::fill_n(mine, 2 * pitch, 0.);
     const Range range(pixels, tasks, task);
     for (Index p = range.begin; p < range.end; p += kChunk)
-      for_each_vector(map.channels, [&](Index c, int count) AGRIKERN_LAMBDA {
+      for_each_quad(map.channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
         add(p, std::min(p + kChunk, range.end), c, count, mine + c, pitch);
       });
   });
@@ -29,24 +29,34 @@ const double* reduce(Team& team, const Map& map, Add add) {
   return totals;
 }
 
+// A Vec or a Quad, lane by lane.
+template <class V>
+AGRIKERN_INLINE auto lanes_of(const V& v) {
+  std::array<float, sizeof(V) / sizeof(float)> lanes;
+  std::memcpy(lanes.data(), &v, sizeof v);
+  return lanes;
+}
+
 template <class T>
 void statistics_of(Team& team, const Map z, float* statistics) {
   // Squares are taken about a value of the chunk, so a large mean does not cancel the variance.
   // The totals are about the map's first pixel, in fp64.
-  const double* totals = reduce(team, z, [=](Index begin, Index end, Index c, int count,
+  const double* totals = reduce(team, z, [=](Index begin, Index end, Index c, auto count,
                                              double* total, Index pitch) AGRIKERN_LAMBDA {
-    const Vec origin = load(z.at<T>(0) + c, count), pivot = load(z.at<T>(begin) + c, count);
-    Vec sum{}, squares{};
+    const auto pivot = load(z.at<T>(begin) + c, count);
+    std::decay_t<decltype(pivot)> sum{}, squares{};
     for (Index p = begin + 1; p < end; ++p) {
-      const Vec d = load(z.at<T>(p) + c, count) - pivot;
-      sum += d;
-      squares += d * d;
+      const auto d = load(z.at<T>(p) + c, count) - pivot;
+      sum = sum + d;
+      squares = squares + d * d;
     }
+    const auto origins = lanes_of(load(z.at<T>(0) + c, count)), pivots = lanes_of(pivot);
+    const auto sums = lanes_of(sum), square_sums = lanes_of(squares);
     const double n = end - begin;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const double offset = double(pivot[lane]) - origin[lane];
-      total[lane] += sum[lane] + n * offset;
-      total[pitch + lane] += squares[lane] + offset * (2. * sum[lane] + n * offset);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      const double offset = double(pivots[i]) - origins[i];
+      total[i] += sums[i] + n * offset;
+      total[pitch + i] += square_sums[i] + offset * (2. * sums[i] + n * offset);
     }
   });
   const Index channels = z.channels, pitch = round_up(channels, kLanes);
@@ -71,23 +81,21 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
   float* slope = mean_g + pitch;
   std::fill_n(mean_g, 2 * pitch, 0.f);
 
-  const auto read = [=](Index p, Index c, int count) AGRIKERN_LAMBDA {
-    const Vec value = load(z.at<T>(p) + c, count);
-    const Vec g = epilogue.act.backward(epilogue.affine(value, c), load(grad.at<T>(p) + c, count));
-    return std::pair(g, epilogue.centered(value, c));
+  const auto read = [=](Index p, Index c, auto count) AGRIKERN_LAMBDA {
+    const auto value = load(z.at<T>(p) + c, count);
+    const auto g = epilogue.act.backward(epilogue.affine(value, c, count), load(grad.at<T>(p) + c, count));
+    return std::pair(g, epilogue.centered(value, c, count));
   };
-  const double* totals = reduce(team, z, [=](Index begin, Index end, Index c, int count,
+  const double* totals = reduce(team, z, [=](Index begin, Index end, Index c, auto count,
                                              double* total, Index) AGRIKERN_LAMBDA {
-    Vec sum{}, moment{};
+    decltype(load(mean_g, count)) sum{}, moment{};
     for (Index p = begin; p < end; ++p) {
       const auto [g, centered] = read(p, c, count);
-      sum += g;
-      moment += g * centered;
+      sum = sum + g;
+      moment = moment + g * centered;
     }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      total[lane] += moment[lane];
-      total[pitch + lane] += sum[lane];
-    }
+    const auto moments = lanes_of(moment), plain = lanes_of(sum);
+    for (size_t i = 0; i < plain.size(); ++i) total[i] += moments[i], total[pitch + i] += plain[i];
   });
   for (Index c = 0; c < channels; ++c) {
     sums[c] = totals[c] * args.rstd(c);
@@ -99,9 +107,9 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
   }
   team.split(z.pixels(), channels, [=](Range range) {
     for (Index p = range.begin; p < range.end; ++p)
-      for_each_vector(channels, [&](Index c, int count) AGRIKERN_LAMBDA {
+      for_each_quad(channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
         const auto [g, centered] = read(p, c, count);
-        const Vec dz = load(epilogue.scale + c) * (g - load(mean_g + c) - centered * load(slope + c));
+        const auto dz = load(epilogue.scale + c, count) * (g - load(mean_g + c, count) - centered * load(slope + c, count));
         store(grad_z.at<T>(p) + c, dz, count);
       });
   });
@@ -117,7 +125,7 @@ void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map ou
   with_dtype(z.dtype, [&](auto zero) {
     with_epilogue(team, args, z.channels, [&](auto epilogue) {
       team.split(z.pixels(), z.channels, [&](Range range) {
-        epilogue.template apply<decltype(zero)>(z, residual, out, range, 0, z.channels);
+        epilogue.apply(z.at<decltype(zero)>(range.begin), z.stride, residual, out, range.begin, range.size(), 0, z.channels);
       });
     });
   });

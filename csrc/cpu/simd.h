@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #if defined(__AVX2__)
@@ -43,6 +44,14 @@ struct BFloat16 {
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Hides where a pointer came from. In unrolled loops GCC otherwise keeps one offset per access, and
+// spills them.
+template <class T>
+AGRIKERN_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 AGRIKERN_INLINE Vec splat(float x) { return x - Vec{}; }
 
@@ -107,26 +116,6 @@ AGRIKERN_INLINE void for_each_vector(Index size, Body&& body) {
   for (; offset + kLanes <= size; offset += kLanes) body(offset, kLanes);
   if (offset < size) body(offset, int(size - offset));
 }
-
-// e^x with a relative error under 3e-7 · max(1, |x|). Gives 0 below −87.7 and +inf above 88.4.
-AGRIKERN_INLINE Vec exp(Vec x) {
-  Vec t = x * 1.44269504f;
-  t = t > 128.f ? splat(128.f) : t;
-  t = t < -127.f ? splat(-127.f) : t;
-  // Adding 1.5 · 2²³ rounds t to an integer n, and leaves n + 127 in the low bits of the sum.
-  constexpr float kRounder = 12582912.f + 127.f;
-  const Vec shifted = t + kRounder;
-  const Vec f = t - (shifted - kRounder);
-  Vec p = splat(1.32764720e-3f);  // 2^f on [−½, ½], minimax in relative error
-  p = p * f + 9.67554133e-3f;
-  p = p * f + 5.55071327e-2f;
-  p = p * f + 2.40221197e-1f;
-  p = p * f + 6.93146967e-1f;
-  p = p * f + 1.00000007f;
-  return p * (Vec)((Words)shifted << 23);
-}
-
-AGRIKERN_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
 // PyTorch's rule for a running maximum: the first of equal values stays, and a NaN always wins.
 AGRIKERN_INLINE Ints beats(Vec candidate, Vec best) {

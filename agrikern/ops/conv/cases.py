@@ -2,10 +2,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from agrikern.ops import Activation, Norm, Source, conv_bn_act
 from agrikern.ops.conv.arguments import Geometry, Pair
 from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+
+
+class _Foldable(Call):
+    """Lets `bench` fold the norm, as it does for a layer's eager baseline."""
+
+    weight: Any
+    bias: Any
+    bn: Any
+
+    def fuse(self) -> None:
+        if bn := self.bn:
+            state = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
+            self.weight, self.bias = fuse_conv_bn_weights(self.weight, self.bias, *state)
+            self.bn = None
 
 
 def case(
@@ -28,13 +43,13 @@ def case(
 
     def call(self: Any, maps: list[Tensor], residual: Tensor | None = None) -> Tensor:
         sources = [Source(x, upsample=x.shape[2] < size[0]) for x in maps]
-        state = Norm.of(self.bn) if norm else None
+        state = Norm.of(self.bn) if self.bn else None
         return conv_bn_act(sources, self.weight, self.bias, state, activation, residual, **options)
 
     def module() -> nn.Module:
         bn = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03) if norm else None
         weight = (out_channels, in_channels, *kernel)
-        return Call(call, weight=weight, bias=(out_channels,) if bias else None, bn=bn)
+        return _Foldable(call, weight=weight, bias=(out_channels,) if bias else None, bn=bn)
 
     out = (shapes[0][0], out_channels, *Geometry.of(**options).output_size(size, kernel))
     return Case(name, module, [list(shapes), *[out] * residual], timed)

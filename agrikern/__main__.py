@@ -1,0 +1,3 @@
+from agrikern.cli import main
+
+main()

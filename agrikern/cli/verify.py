@@ -1,0 +1,52 @@
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agrikern.cli.output import Filters, JsonPath, check_folders, print_table, with_progress, write_json
+from agrikern.testing import verify as engine
+from agrikern.testing.catalog import select
+from agrikern.testing.junit import write_junit
+
+
+def verify(
+    filters: Filters = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="A CPU level, or gpu. May be repeated. Default: all here.")
+    ] = None,
+    json: JsonPath = None,
+    junit: Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.", dir_okay=False)] = None,
+) -> None:
+    """Check ops, layers and models against plain PyTorch. Exits with 1 if any check fails."""
+    check_folders(json, junit)
+    available = {found.name: found for found in engine.targets()}
+    if unknown := set(target or ()) - available.keys():
+        raise ValueError(f"--target must be one of {', '.join(available)} here, got {unknown.pop()!r}")
+    names = list(dict.fromkeys(target or available))
+    checks = engine.plan(select(filters or ()), [available[name] for name in names])
+    outcomes = [engine.run(check) for check in with_progress(checks, lambda check: check.case.name)]
+
+    cells: dict[str, dict[str, list[engine.Outcome]]] = {}
+    for check, outcome in zip(checks, outcomes, strict=True):
+        cells.setdefault(outcome.case, {}).setdefault(check.target.name, []).append(outcome)
+    rows = [[case, *map(_summary, by_target.values())] for case, by_target in cells.items()]
+    print_table(["case", *names], rows, title="Worst error, as a share of what is allowed")
+    for outcome in outcomes:
+        if outcome.status == "failed":
+            print(f"FAILED {outcome.case} [{outcome.variant}]: {outcome.detail}")
+    counts = Counter(outcome.status for outcome in outcomes)
+    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} left to PyTorch")
+
+    write_json(json, passed=not counts["failed"], checks=list(map(asdict, outcomes)))
+    if junit:
+        write_junit(outcomes, junit)
+    raise typer.Exit(1 if counts["failed"] else 0)
+
+
+def _summary(outcomes: list[engine.Outcome]) -> str:
+    if any(outcome.status == "failed" for outcome in outcomes):
+        return "FAILED"
+    shares = [outcome.share for outcome in outcomes if outcome.share is not None]
+    return f"ok {max(shares):4.0%}" if shares else "PyTorch"

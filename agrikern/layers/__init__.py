@@ -1,0 +1,32 @@
+"""Blocks to build with. Each has the hosts' state-dict keys, a plain forward and a fused one."""
+
+from torch import nn
+
+from agrikern.layers.conv import Conv, RepConv
+from agrikern.layers.csp import C3, Bottleneck
+from agrikern.layers.heads import Detect, IDetect
+from agrikern.layers.junctions import Concat
+from agrikern.layers.pooling import MP, SP, SPP, SPPCSPC, SPPF
+
+__all__ = [
+    "C3",
+    "MP",
+    "SP",
+    "SPP",
+    "SPPCSPC",
+    "SPPF",
+    "Bottleneck",
+    "Concat",
+    "Conv",
+    "Detect",
+    "IDetect",
+    "RepConv",
+    "fuse",
+]
+
+
+def fuse(model: nn.Module) -> None:
+    """Folds BN, RepConv's branches and the implicit layers into their convs, in all our layers."""
+    for module in list(model.modules()):
+        if isinstance(module, Conv | RepConv | IDetect):
+            module.fuse()

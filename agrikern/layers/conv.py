@@ -1,0 +1,140 @@
+"""Conv-BN-activation, and RepConv."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agrikern.layers.fusion import Layer, Step, Sum, chain, fused
+from agrikern.layers.fusion.conv_step import ConvStep, NormStep, merge
+from agrikern.ops import Norm
+from agrikern.ops.conv.arguments import Filter, Geometry
+
+Size = int | tuple[int, int] | list[int]
+
+
+def make_activation(activation: bool | nn.Module | None) -> nn.Module:
+    """The hosts' rule: True is SiLU, a module is itself, and anything else is no activation."""
+    if isinstance(activation, nn.Module):
+        return activation
+    return nn.SiLU() if activation is True else nn.Identity()
+
+
+def _linear_step(conv: Any, bn: Any) -> ConvStep:
+    """A conv and its norm in eval mode, whatever hooks or mode they have."""
+    geometry = Geometry.of(conv.stride, conv.padding, conv.dilation, conv.groups)
+    return ConvStep(Filter(conv.weight), conv.bias, geometry, _running(bn))
+
+
+def _running(bn: Any) -> Norm:
+    return Norm(bn.weight, bn.bias, bn.running_mean, bn.running_var, bn.eps)
+
+
+def _as_module(step: ConvStep, like: Tensor) -> nn.Conv2d:
+    weight, (stride, padding, dilation, groups) = step.filter.weight, step.geometry
+    assert step.bias is not None
+    out_channels, group_width, height, width = weight.shape
+    channels = group_width * groups, out_channels
+    conv = nn.Conv2d(*channels, (height, width), stride, padding, dilation, groups, device="meta")
+    conv.weight, conv.bias = nn.Parameter(weight.to(like.dtype)), nn.Parameter(step.bias.to(like.dtype))
+    return conv
+
+
+class Conv(Layer):
+    """act(bn(conv(x))). Without `padding`, it keeps the size at stride 1."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 1,
+        stride: Size = 1,
+        padding: Size | None = None,
+        groups: int = 1,
+        dilation: int = 1,
+        activation: bool | nn.Module | None = True,
+    ) -> None:
+        super().__init__()
+        kernel: Any = (kernel_size,) * 2 if isinstance(kernel_size, int) else tuple(kernel_size)
+        if padding is None:
+            padding = [(dilation * (k - 1) + 1) // 2 for k in kernel]
+        options: Any = stride, padding, dilation, groups
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, *options, bias=False)
+        self.bn: nn.Module = nn.BatchNorm2d(out_channels)
+        self.act = make_activation(activation)
+
+    @fused(lambda self: chain(self.conv, self.bn, self.act))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.bn(self.conv(x)))
+
+    @torch.no_grad()
+    def fuse(self) -> None:
+        """Folds the running statistics into the conv, as the hosts' `fuse()` does."""
+        if not isinstance(self.bn, nn.Identity):
+            self.conv = _as_module(_linear_step(self.conv, self.bn).folded(), self.conv.weight)
+            self.bn = nn.Identity()
+
+
+class RepConv(Layer):
+    """act(BN(3×3 x) + BN(1×1 x) + BN(x)), or one 3×3 conv once deployed.
+
+    The last branch exists only where the input has the shape of the output.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int = 3,
+        stride: int = 1,
+        padding: int | None = None,
+        groups: int = 1,
+        activation: bool | nn.Module | None = True,
+        deploy: bool = False,
+    ) -> None:
+        super().__init__()
+        if kernel_size != 3 or padding not in (None, 1):
+            raise ValueError(
+                f"RepConv needs kernel_size 3 and padding 1, got {kernel_size} and {padding}"
+            )
+
+        def conv(size: int, bias: bool) -> nn.Conv2d:
+            return nn.Conv2d(in_channels, out_channels, size, stride, size // 2, 1, groups, bias)
+
+        self.act = make_activation(activation)
+        if deploy:
+            self.rbr_reparam = conv(3, bias=True)
+            return
+        if in_channels == out_channels and stride == 1:
+            self.rbr_identity = nn.BatchNorm2d(in_channels)
+        self.rbr_dense = nn.Sequential(conv(3, bias=False), nn.BatchNorm2d(out_channels))
+        self.rbr_1x1 = nn.Sequential(conv(1, bias=False), nn.BatchNorm2d(out_channels))
+
+    def _branches(self) -> dict[str, Any]:
+        return {name: child for name, child in self._modules.items() if name.startswith("rbr_")}
+
+    def _step(self) -> Step:
+        first, *others = map(chain, self._branches().values())
+        return chain(Sum([first, *others]) if others else first, self.act)
+
+    @fused(_step)
+    def forward(self, x: Tensor) -> Tensor:
+        first, *others = (branch(x) for branch in self._branches().values())
+        return self.act(sum(others, first))
+
+    @torch.no_grad()
+    def fuse(self) -> None:
+        """Merges the branches into the deployed form."""
+        branches = self._branches()
+        if "rbr_reparam" in branches:
+            return
+        merged = merge(
+            [
+                _linear_step(*branch) if isinstance(branch, nn.Sequential) else NormStep(_running(branch))
+                for branch in branches.values()
+            ]
+        )
+        assert merged is not None
+        self.rbr_reparam = _as_module(merged, branches["rbr_dense"][0].weight)
+        for name in branches:
+            delattr(self, name)

@@ -1,0 +1,127 @@
+"""The steps with an epilogue: conv-BN-activation, and BN-activation alone."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from agrikern.layers.fusion.flow import Feature, Step, is_stock
+from agrikern.ops import Activation, Norm, batch_norm_act, pack_filter
+from agrikern.ops.activation import IDENTITY
+from agrikern.ops.conv import convolve
+from agrikern.ops.conv.arguments import Filter, Geometry, output_shape
+from agrikern.runtime.backend import autocast_dtype
+
+
+@dataclass(slots=True)
+class NormStep(Step):
+    norm: Norm | None
+    activation: Activation = IDENTITY
+    kind = "norm"
+
+    def __call__(self, x: Feature) -> Feature:
+        return x.with_map(batch_norm_act(x.map, self.norm, self.activation))
+
+    def plus(self, x: Feature, residual: Feature) -> Feature:
+        if not _fits(residual, x.map.shape, x.map.dtype):
+            return Step.plus(self, x, residual)
+        return x.with_map(batch_norm_act(x.map, self.norm, self.activation, residual.map))
+
+
+@dataclass(slots=True)
+class ConvStep(Step):
+    filter: Filter
+    bias: Tensor | None
+    geometry: Geometry
+    norm: Norm | None = None
+    activation: Activation = IDENTITY
+    kind = "conv"
+
+    @classmethod
+    def of(cls, conv: nn.Module) -> "ConvStep | None":
+        if not is_stock(conv, nn.Conv2d):
+            return None
+        state, parameters = conv.__dict__, conv._parameters
+        if state["padding_mode"] != "zeros" or isinstance(state["padding"], str):
+            return None
+        if (weight := parameters.get("weight")) is None or "bias" not in parameters:
+            weight, bias = conv.weight, conv.bias  # type: ignore[assignment]  # a DataParallel replica
+        else:
+            bias = parameters["bias"]
+        geometry = Geometry.of(state["stride"], state["padding"], state["dilation"], state["groups"])
+        return cls(Filter(weight), bias, geometry)  # type: ignore[arg-type]
+
+    def __call__(self, x: Feature) -> Feature:
+        return self._run(x, None)
+
+    def plus(self, x: Feature, residual: Feature) -> Feature:
+        first = x.sources[0].tensor
+        shape = output_shape(x.sources, self.filter.weight, self.geometry)
+        if not _fits(residual, shape, autocast_dtype(first) or first.dtype):
+            return Step.plus(self, x, residual)
+        return self._run(x, residual.map)
+
+    def _run(self, x: Feature, residual: Tensor | None) -> Feature:
+        options = self.geometry, self.norm, self.activation, residual
+        return x.with_map(convolve(x.sources, self.filter, self.bias, *options))
+
+    def folded(self) -> "ConvStep":
+        """With running statistics merged into the weight and the bias, computed in fp32 or better."""
+        norm, weight = self.norm, self.filter.weight
+        if norm is None or norm.uses_batch_statistics:
+            return self
+        scale, shift = affine(norm, torch.promote_types(weight.dtype, torch.float32))
+        bias = shift if self.bias is None else shift + scale * self.bias
+        return replace(self, filter=Filter(weight * scale[:, None, None, None]), bias=bias, norm=None)
+
+    def frozen(self, dtype: torch.dtype) -> "ConvStep":
+        step = self.folded()
+        bias = None if step.bias is None else step.bias.detach().to(dtype)
+        filter_ = pack_filter(step.filter.weight.to(dtype), self.geometry.groups)
+        return replace(step, filter=filter_, bias=bias)
+
+
+def affine(norm: Norm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """(scale, shift) of a norm with running statistics."""
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    scale = (norm.running_var.to(dtype) + norm.eps).rsqrt()
+    scale = scale if norm.weight is None else scale * norm.weight
+    shift = -scale * norm.running_mean
+    return scale, shift if norm.bias is None else shift + norm.bias
+
+
+def _fits(residual: Feature, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether a sum needs neither broadcasting nor promotion."""
+    return residual.is_map and residual.map.shape == shape and residual.map.dtype is dtype
+
+
+def merge(branches: list[Step]) -> ConvStep | None:
+    """One conv for a sum of centred convs and norms of the same input, as in RepConv."""
+    convs = [step.folded() for step in branches if isinstance(step, ConvStep)]
+    norms = [step for step in branches if isinstance(step, NormStep)]
+    if not convs or len(convs) + len(norms) < len(branches):
+        return None
+    widest = max(convs, key=lambda step: step.filter.weight.numel())
+    weight, geometry = torch.zeros_like(widest.filter.weight), widest.geometry
+    out_channels, group_width = weight.shape[:2]
+    if norms and group_width * geometry.groups != out_channels:
+        return None
+    for step in norms:
+        # The identity is a 1×1 conv with a 1 at [o, o mod group width].
+        eye = torch.eye(group_width).to(weight).repeat(geometry.groups, 1)[:, :, None, None]
+        pointwise = Geometry(groups=geometry.groups)
+        convs.append(ConvStep(Filter(eye), None, pointwise, step.norm, step.activation).folded())
+
+    bias = weight.new_zeros(out_channels)
+    for conv in convs:
+        part = conv.filter.weight
+        top, left = (wide - own for wide, own in zip(geometry.padding, conv.geometry.padding, strict=True))
+        shape = (*part.shape[:2], part.shape[2] + 2 * top, part.shape[3] + 2 * left)
+        aligned = conv.geometry._replace(padding=geometry.padding) == geometry._replace(dilation=(1, 1))
+        linear = conv.norm is None and conv.activation == IDENTITY
+        if not (linear and aligned and min(top, left) >= 0 and shape == weight.shape):
+            return None
+        weight[:, :, top : top + part.shape[2], left : left + part.shape[3]] += part
+        bias += 0 if conv.bias is None else conv.bias
+    return ConvStep(Filter(weight), bias, geometry)

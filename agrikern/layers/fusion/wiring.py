@@ -1,0 +1,98 @@
+"""Steps that split and join: concatenations, sums and pooling pyramids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from agrikern.layers.fusion.conv_step import merge
+from agrikern.layers.fusion.flow import Feature, Refusal, Step
+from agrikern.layers.fusion.leaves import Chain, SameSizePool, chain
+from agrikern.ops import Source, pyramid_pool
+
+
+def concatenate(parts: Sequence[Feature]) -> Feature:
+    """Along dimension 1. Maps are only listed, for the next conv to read in place."""
+    if all(part.is_map for part in parts):
+        sources = [source for part in parts for source in part.sources]
+        if len({(x.dtype, len(x), Source(x, up).size) for x, up in sources}) == 1:
+            return parts[0].with_sources(sources)
+    return parts[0].with_value(torch.cat([part.plain() for part in parts], 1))
+
+
+class Concatenate(Step):
+    """Of a list that the block is given."""
+
+    kind = "concat"
+
+    def __call__(self, x: Feature) -> Feature:
+        return concatenate(x.items)
+
+    def accepts(self, x: Feature) -> bool:
+        return x.is_list
+
+
+@dataclass(slots=True)
+class Branches(Step):
+    """Runs each step on the input, and concatenates. `order` lists the steps as they are joined."""
+
+    steps: Sequence[Step]
+    order: Sequence[int] = ()
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return "csp_pyramid" if any(isinstance(step, Pyramid) for step in self.walk()) else "csp"
+
+    def __call__(self, x: Feature) -> Feature:
+        parts = [step(x) for step in self.steps]
+        return concatenate([parts[i] for i in self.order] if self.order else parts)
+
+    def parts(self) -> Sequence[Step]:
+        return self.steps
+
+    def frozen(self, dtype: torch.dtype) -> Step:
+        return Branches([step.frozen(dtype) for step in self.steps], self.order)
+
+
+@dataclass(slots=True)
+class Sum(Step):
+    """Runs each step on the input, and adds. Each takes the total so far as its residual."""
+
+    steps: Sequence[Step]
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return "residual" if Chain([]) in self.steps else "branch_sum"
+
+    def __call__(self, x: Feature) -> Feature:
+        total = self.steps[0](x)
+        for step in self.steps[1:]:
+            total = step.plus(x, total)
+        return total
+
+    def parts(self) -> Sequence[Step]:
+        return self.steps
+
+    def frozen(self, dtype: torch.dtype) -> Step:
+        merged = merge(list(self.steps))
+        return merged.frozen(dtype) if merged else Sum([step.frozen(dtype) for step in self.steps])
+
+
+@dataclass(slots=True)
+class Pyramid(Step):
+    """The input beside its stride-1 max pools."""
+
+    sizes: Sequence[int]
+    cascade: bool
+    kind = "pyramid"
+
+    @classmethod
+    def of(cls, pools: Sequence[nn.Module], cascade: bool) -> "Pyramid":
+        steps = [step for pool in pools if isinstance(step := chain(pool), SameSizePool)]
+        if len(steps) < len(pools):
+            raise Refusal("a pool has hooks, or is no stride-1 MaxPool2d that keeps the size")
+        return cls([step.size for step in steps], cascade)
+
+    def __call__(self, x: Feature) -> Feature:
+        return x.with_sources([Source(x.map), Source(pyramid_pool(x.map, self.sizes, self.cascade))])

@@ -1,0 +1,12 @@
+"""Whole detectors: each named one on a small non-square image, and the headline ones at 640²."""
+
+from functools import partial
+
+from agrikern.models.catalog import create
+from agrikern.runtime.case import Case
+
+CHECKED = ("yolov5s", "yolov7", "yolov7-tiny")
+TIMED = ("yolov5s", "yolov7")
+
+CASES = [Case(name, partial(create, name), [(2, 3, 96, 128)]) for name in CHECKED]
+CASES += [Case(f"{name}-640", partial(create, name), [(1, 3, 640, 640)], timed=True) for name in TIMED]

@@ -1,0 +1,83 @@
+"""Rebuilds a detector from a checkpoint that holds whole modules, as the hosts save them."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.utils import _pair
+
+from agrikern import layers
+from agrikern.models import pickles
+from agrikern.models.detector import Detector
+from agrikern.models.grammar import ACTIVATIONS, ModelError
+
+# Settings that no weight's shape reveals.
+GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "scale_factor", "mode")
+
+
+def load(path: str | PathLike[str]) -> Detector:
+    """Reads a YOLOv5 or YOLOv7 checkpoint, or one of ours saved the same way: fp32, in eval mode.
+
+    No code of the host is needed, and none in the file is run.
+    """
+    path = Path(path)
+    content = pickles.read(path)
+    saved = (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
+    if not pickles.is_module(saved) or not isinstance(vars(saved).get("yaml"), dict):
+        raise ModelError(
+            f"{path}: holds no detector with its YAML. For a bare state dict, use "
+            "agrikern.models.create(...).load_state_dict"
+        )
+    with torch.random.fork_rng(devices=[]):
+        model = Detector(saved.yaml, origin=str(path))
+    modules, state = dict(pickles.named_modules(saved)), pickles.state_dict(saved)
+    _match_folding(model, modules, state)
+    _match_settings(model, modules, path)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ModelError(f"{path}: {' '.join(str(error).split())[:300]}") from None
+    names = vars(saved).get("names")
+    if isinstance(names, list | dict):
+        model.names = dict(enumerate(names)) if isinstance(names, list) else names
+    return model.eval()
+
+
+def _match_folding(model: Detector, saved: dict[str, Any], state: dict[str, Any]) -> None:
+    """Folds the blocks that were saved folded."""
+    for name, block in list(model.named_modules()):
+        if isinstance(block, layers.Conv) and f"{name}.bn.weight" not in state:
+            block.fuse()
+        elif isinstance(block, layers.RepConv) and f"{name}.rbr_reparam.weight" in state:
+            block.fuse()
+        elif isinstance(block, layers.IDetect) and f"{name}." in saved:
+            # YOLOv7 folds the implicit layers, keeps them, and switches the instance's forward.
+            if "forward" in vars(saved[f"{name}."]) or f"{name}.ia." not in saved:
+                block.fuse()
+                for key in [key for key in state if key.startswith((f"{name}.ia.", f"{name}.im."))]:
+                    del state[key]
+
+
+def _match_settings(model: Detector, saved: dict[str, Any], path: Path) -> None:
+    """Forks edit their blocks as well as their YAML, so the saved modules have the last word."""
+    for name, block in list(model.named_modules()):
+        if (other := saved.get(f"{name}.")) is None:
+            continue
+        kind, settings = type(other).__name__, vars(other)
+        if type(block) in ACTIVATIONS.values() and name.endswith(".act"):
+            if kind not in ACTIVATIONS:
+                raise ModelError(f"{path}: {name} is a {kind}; known are {', '.join(ACTIVATIONS)}")
+            activation = ACTIVATIONS[kind]()
+            for key in vars(activation).keys() & settings.keys() & {"negative_slope", "alpha", "approximate"}:
+                setattr(activation, key, settings[key])
+            model.set_submodule(name, activation)
+        elif isinstance(block, nn.BatchNorm2d):
+            block.eps, block.momentum = settings["eps"], settings["momentum"]
+        elif isinstance(block, nn.Conv2d | nn.MaxPool2d | nn.Upsample):
+            for key in vars(block).keys() & settings.keys() & set(GEOMETRY):
+                if _pair(settings[key]) != _pair(vars(block)[key]):
+                    raise ModelError(
+                        f"{path}: {name} has {key} {settings[key]}, but its YAML gives {vars(block)[key]}"
+                    )

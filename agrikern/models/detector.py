@@ -1,0 +1,92 @@
+"""A detector built from a description in the hosts' grammar."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agrikern import layers
+from agrikern.layers.fusion import Layer, fused
+from agrikern.layers.fusion.loop import LayerLoop
+from agrikern.models.blocks import BLOCKS, Inputs
+from agrikern.models.grammar import Description, ModelError, Row, parse_value
+from agrikern.runtime.backend import use_backend
+
+PROBE_SIZE = 256  # rows are built against an empty batch of this size, to learn their shapes
+
+
+class Detector(Layer):
+    """Has the hosts' state-dict keys, outputs and attributes: `model`, `save`, `stride`, `names`."""
+
+    def __init__(self, config: dict[str, Any], origin: str = "model") -> None:
+        """`origin` names the description in error messages."""
+        super().__init__()
+        try:
+            description = Description.of(config)
+        except ValueError as error:
+            raise ModelError(f"{origin}: {error}") from None
+        self.yaml = copy.deepcopy(config)
+        self.nc = description.num_classes
+        self.names = {i: str(i) for i in range(self.nc)}
+        self.model: Any = nn.Sequential()
+        self.save: list[int] = []  # the rows that a later one than the next reads
+
+        outputs: dict[int, Any] = {-1: torch.empty(0, description.in_channels, PROBE_SIZE, PROBE_SIZE)}
+        for index in range(len(description.rows)):
+            try:
+                outputs[index] = self._append(description, description.row(index), outputs)
+            except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
+                raise ModelError(f"{origin}, row {index}: {str(error).splitlines()[0]}") from None
+        for module in self.modules():
+            if type(module) is nn.BatchNorm2d:
+                module.eps, module.momentum = 1e-3, 0.03
+
+    def _append(self, description: Description, row: Row, outputs: dict[int, Any]) -> Any:
+        if row.module not in BLOCKS:
+            raise ValueError(f"unknown module {row.module!r}; known are {', '.join(BLOCKS)}")
+        index, rows = len(self.model), [row.route] if isinstance(row.route, int) else row.route
+        maps = [outputs[i] for i in rows]
+        inputs = Inputs([x.shape[1] for x in maps], [PROBE_SIZE / x.shape[2] for x in maps])
+        layer: Any = BLOCKS[row.module](description, row, inputs)
+        if description.activation:
+            _set_default_activation(layer, description.activation, row.arguments)
+        layer.i, layer.f = index, row.sources
+        self.model.append(layer)
+        written = row.sources if isinstance(row.sources, list) else [row.sources]
+        self.save = sorted({*self.save, *(i for i, f in zip(rows, written, strict=True) if f != -1)})
+        with torch.no_grad(), use_backend("reference"):
+            output = layer.eval()(maps[0] if isinstance(row.route, int) else maps)
+        layer.train()
+        return output
+
+    @property
+    def stride(self) -> Tensor:
+        return self.model[-1].stride
+
+    @fused(LayerLoop.of)
+    def forward(self, x: Any) -> Any:
+        kept: list[Any] = []
+        for layer in self.model:
+            if isinstance(layer.f, list):
+                x = [x if row == -1 else kept[row] for row in layer.f]
+            elif layer.f != -1:
+                x = kept[layer.f]
+            x = layer(x)
+            kept.append(x if layer.i in self.save else None)
+        return x
+
+    def fuse(self) -> "Detector":
+        """Folds BN, RepConv's branches and the implicit layers in place, as the hosts do."""
+        layers.fuse(self)
+        return self
+
+
+def _set_default_activation(layer: nn.Module, text: str, arguments: list[Any]) -> None:
+    """The YAML's `activation` replaces each Conv's SiLU, unless the row asked for that one."""
+    for module in list(layer.modules()):
+        if isinstance(module, layers.Conv) and type(module.act) is nn.SiLU and module.act not in arguments:
+            activation = parse_value(text, {})
+            if not isinstance(activation, nn.Module):
+                raise ValueError(f"activation must be a call such as nn.ReLU(), got {text!r}")
+            module.act = activation

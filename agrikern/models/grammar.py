@@ -1,0 +1,133 @@
+"""Reads a model's description in the hosts' YAML grammar. Nothing in it is ever evaluated."""
+
+import ast
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import nn
+
+from agrikern.layers.fusion.loop import Route, route
+
+MAX_BYTES = 1 << 20
+MAX_ROWS = 2000
+MAX_REPEATS = 100
+
+ACTIVATIONS = {
+    cls.__name__: cls
+    for cls in (nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.ReLU6, nn.Hardswish, nn.Mish, nn.GELU, nn.ELU, nn.Identity)
+}
+
+
+class ModelError(ValueError):
+    """A model's description or checkpoint cannot be used. The message names the place."""
+
+
+def read_yaml(path: Path) -> Any:
+    if path.stat().st_size > MAX_BYTES:
+        raise ModelError(f"{path}: a model YAML may have {MAX_BYTES} bytes at most")
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ModelError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def parse_value(value: Any, names: dict[str, Any]) -> Any:
+    """A YAML argument: a literal, one of `names`, an activation such as nn.ReLU(), or a word."""
+    if not isinstance(value, str):
+        return value
+    if value in names:
+        return names[value]
+    try:
+        node = ast.parse(value.strip(), mode="eval").body
+        if isinstance(node, ast.Name):
+            return node.id
+        if not isinstance(node, ast.Call):
+            return ast.literal_eval(node)
+        cls = ACTIVATIONS[ast.unparse(node.func).removeprefix("torch.").removeprefix("nn.")]
+        options = {keyword.arg or "": ast.literal_eval(keyword.value) for keyword in node.keywords}
+        return cls(*map(ast.literal_eval, node.args), **options)
+    except (SyntaxError, ValueError, KeyError, TypeError, RecursionError, MemoryError):
+        raise ValueError(
+            f"cannot read {value!r}: use a number, a list, a word, or one of "
+            + ", ".join(f"nn.{name}()" for name in ACTIVATIONS)
+        ) from None
+
+
+@dataclass(frozen=True)
+class Row:
+    sources: int | list[int]  # as written
+    route: Route
+    repeats: int  # after the depth multiple
+    module: str
+    arguments: list[Any]
+
+
+@dataclass(frozen=True)
+class Description:
+    """The top level of a model YAML."""
+
+    num_classes: int
+    in_channels: int
+    anchors: list[list[float]] | int
+    depth: float
+    width: float
+    multiple: int
+    activation: str | None
+    rows: list[Any]
+
+    @classmethod
+    def of(cls, config: Any) -> "Description":
+        if not isinstance(config, dict):
+            raise ValueError("a model is a mapping with the keys nc, anchors, backbone and head")
+        if missing := [key for key in ("nc", "anchors", "backbone", "head") if key not in config]:
+            raise ValueError(f"the key {missing[0]} is missing")
+        if not all(isinstance(config[part], list) for part in ("backbone", "head")):
+            raise ValueError("backbone and head must be lists of rows")
+        rows = config["backbone"] + config["head"]
+        if not 0 < len(rows) <= MAX_ROWS:
+            raise ValueError(f"a model has 1 to {MAX_ROWS} rows, got {len(rows)}")
+
+        def positive(key: str, default: Any, *types: type) -> Any:
+            value = default if config.get(key) is None else config[key]
+            if type(value) not in types or not 0 < value < math.inf:
+                raise ValueError(f"{key} must be a positive {types[-1].__name__}, got {value!r}")
+            return value
+
+        return cls(
+            num_classes=positive("nc", None, int),
+            in_channels=positive("ch", 3, int),
+            anchors=config["anchors"],
+            depth=positive("depth_multiple", 1, int, float),
+            width=positive("width_multiple", 1, int, float),
+            multiple=positive("channel_multiple", 8, int),
+            activation=config.get("activation"),
+            rows=rows,
+        )
+
+    def scaled(self, channels: Any) -> int:
+        if type(channels) is not int or channels < 1:
+            raise ValueError(f"the first argument must be a channel count, got {channels!r}")
+        count = self.anchors if isinstance(self.anchors, int) else len(self.anchors[0]) // 2
+        if channels == count * (self.num_classes + 5):
+            return channels
+        return math.ceil(channels * self.width / self.multiple) * self.multiple
+
+    def row(self, index: int) -> Row:
+        match self.rows[index]:
+            case [int() | list() as sources, int(repeats), str(module), list(arguments)]:
+                pass
+            case _:
+                raise ValueError("a row is [from, repeats, module, [arguments]]")
+        listed = [sources] if isinstance(sources, int) else sources
+        first = -1 if index == 0 else 0
+        if not listed or not all(type(f) is int and first <= route(f, index) < index for f in listed):  # type: ignore[operator]
+            raise ValueError(f"from must name earlier rows, got {sources}")
+        repeats = max(round(repeats * self.depth), 1) if repeats > 1 else repeats
+        if not 0 < repeats <= MAX_REPEATS:
+            raise ValueError(f"repeats must be 1 to {MAX_REPEATS}, got {repeats}")
+        names = {"nc": self.num_classes, "anchors": self.anchors}
+        values = [parse_value(argument, names) for argument in arguments]
+        return Row(sources, route(sources, index), repeats, module, values)

@@ -1,0 +1,84 @@
+"""Non-maximum suppression, in plain PyTorch on any device. It never gives up on an image."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MAX_CANDIDATES = 30_000  # per image, best first, as in the hosts
+BLOCK = 512  # candidates compared at once: the IoU matrix stays in L2
+
+
+def box_iou(a: Tensor, b: Tensor) -> Tensor:
+    """[n, m] for corner boxes [n, 4] and [m, 4]."""
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = a.T[:, :, None], b.T.contiguous()
+    width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp_(min=0)
+    overlap = width * (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp_(min=0)
+    return overlap / ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - overlap)
+
+
+def _suppress(found: Tensor, threshold: float, agnostic: bool, limit: int) -> Tensor:
+    """Greedy suppression of [n, 6] rows that are sorted by score."""
+
+    def clashes(a: Tensor, b: Tensor) -> Tensor:
+        close = box_iou(a[:, :4], b[:, :4]) > threshold
+        return close if agnostic else close & (a[:, 5, None] == b[:, 5])
+
+    kept = found[:0]
+    for block in found.split(BLOCK):
+        block = block[~clashes(kept, block).any(0)]
+        beats = clashes(block, block).triu_(1)
+        # A box stays unless a better one that stays overlaps it. Each round settles at least the
+        # next box, and the fixed point is the greedy result.
+        stays = torch.ones_like(block[:, 0], dtype=torch.bool)
+        while not stays.equal(settled := ~beats[stays].any(0)):
+            stays = settled
+        kept = torch.cat((kept, block[stays]))
+        if len(kept) >= limit:
+            break
+    return kept[:limit]
+
+
+@torch.no_grad()
+def non_max_suppression(
+    prediction: Tensor | tuple[Tensor, list[Tensor]],
+    confidence: float = 0.25,
+    iou: float = 0.45,
+    classes: Sequence[int] | None = None,
+    agnostic: bool = False,
+    multi_label: bool = False,
+    max_detections: int = 300,
+) -> list[Tensor]:
+    """From a detector's eval output to one [n, 6] tensor per image, best first.
+
+    A row is (x1, y1, x2, y2, score, class), and a score is objectness × class probability.
+    """
+    rows = prediction[0] if isinstance(prediction, tuple | list) else prediction
+    if not isinstance(rows, Tensor) or rows.ndim != 3 or rows.shape[2] < 6:
+        got = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+        raise ValueError(f"prediction must be [batch, rows, 5 + classes] from eval mode, got {got}")
+    for name, value in (("confidence", confidence), ("iou", iou)):
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be between 0 and 1, got {value}")
+    if max_detections < 1:
+        raise ValueError(f"max_detections must be positive, got {max_detections}")
+
+    results = []
+    for image in rows:
+        image = image[image[:, 4] > confidence].float()
+        scores = image[:, 5:] * image[:, 4:5]
+        if multi_label:
+            row, label = (scores > confidence).nonzero().T
+        else:
+            best, label = scores.max(1)
+            row = (best > confidence).nonzero()[:, 0]
+            label = label[row]
+        if classes is not None:
+            wanted = torch.isin(label, label.new_tensor(list(classes)))
+            row, label = row[wanted], label[wanted]
+        score, order = scores[row, label].sort(descending=True, stable=True)
+        score, order = score[:MAX_CANDIDATES], order[:MAX_CANDIDATES]
+        center, half = image[row[order], :2], image[row[order], 2:4] / 2
+        found = torch.cat((center - half, center + half, score[:, None], label[order, None]), 1)
+        results.append(_suppress(found, iou, agnostic, max_detections))
+    return results

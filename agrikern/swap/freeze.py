@@ -1,0 +1,85 @@
+"""A snapshot of a model, for inference only."""
+
+import copy
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from agrikern.layers.fusion import Refusal, Step, chain
+from agrikern.layers.fusion.leaves import Child
+from agrikern.layers.fusion.wrapper import FLAG, can_fuse, run
+from agrikern.runtime.op import GPU_DTYPES
+from agrikern.swap.attach import accelerate, check_model, describe
+
+
+class Frozen(nn.Module):
+    """What `freeze` returns. It is bound to its device and dtype, and computes no gradients."""
+
+    def __init__(self, model: nn.Module, step: Step | None) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+        self._step = step  # where the root is a torch.nn module, which carries no fused forward
+        for name in ("names", "stride", "nc"):
+            if name in model.__dict__ or hasattr(type(model), name):
+                setattr(self, name, getattr(model, name))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            if self._step and len(args) == 1 and not kwargs and can_fuse(args[0]):
+                return run(self._step, self.model, args[0], lambda: self.model(*args))
+            return self.model(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "Frozen":
+        return _refuse("be trained", "use agrikern.accelerate on the original") if mode else self
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Frozen":
+        for tensor in (*self.parameters(), *self.buffers()):
+            empty = tensor.new_empty(0)
+            if (moved := fn(empty)).dtype != tensor.dtype or moved.device != tensor.device:
+                _refuse("be cast or moved", "cast or move the original, then freeze it again")
+        return self
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse("load weights", "load them into the original, then freeze it again")
+
+    def __getstate__(self) -> NoReturn:
+        _refuse("be pickled or copied", "save the original, and freeze it after loading")
+
+
+def _refuse(action: str, fix: str) -> NoReturn:
+    raise RuntimeError(f"a frozen model cannot {action}: {fix}")
+
+
+def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
+    """An independent copy for inference, in `dtype`: the fastest way to run a model.
+
+    BN, RepConv's branches and the implicit layers are folded into the convs, and the weights are
+    packed once. Later changes to `model` do not reach it.
+    """
+    check_model(model)
+    if dtype is not None and dtype not in (*GPU_DTYPES, torch.float64):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+    if isinstance(model, Frozen):
+        _refuse("be frozen again", "freeze the original")
+    with torch.inference_mode(False), torch.no_grad():
+        twin = accelerate(copy.deepcopy(model).eval().requires_grad_(False))
+
+        def pinned(block: nn.Module, step: Step) -> Step:
+            own = next((p.dtype for p in block.parameters() if p.is_floating_point()), torch.float32)
+            return step.frozen(dtype or own)
+
+        # Fold before casting, so that a half-precision weight is rounded once.
+        steps = {}
+        for block in twin.modules():
+            if getattr(block, FLAG, False):
+                try:
+                    steps[block] = pinned(block, describe(block))
+                except Refusal:
+                    steps[block] = False  # type: ignore[assignment]
+        root = chain(twin)
+        root_step = None if isinstance(root, Child) else pinned(twin, root)
+        for block, step in steps.items():
+            block.__dict__[FLAG] = step
+        return Frozen(twin if dtype is None else twin.to(dtype), root_step)

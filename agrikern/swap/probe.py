@@ -1,0 +1,187 @@
+"""Proves a block whose forward computes with tensors, and so cannot be traced on tokens.
+
+It must run only the operations of its kind, ask nothing about the size of its input, and agree in
+fp64 with the step that would replace it.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only, tree_structure
+
+from agrikern.layers.fusion import Binder, Feature, Refusal
+from agrikern.runtime import parity
+from agrikern.runtime.backend import use_backend
+from agrikern.runtime.case import randomize
+from agrikern.swap.copies import in_double
+
+TOLERANCE = 1e-9
+SCALES = (1.0, 30.0, 0.03)
+
+# Moving and reshaping data, which any kind may do.
+PLUMBING = frozenset(
+    "_to_copy _unsafe_view alias cat clone copy_ detach expand lift_fresh permute repeat select slice "
+    "split split_with_sizes squeeze stack t transpose unbind unsqueeze view".split()
+)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a matcher knows of its kind of block."""
+
+    operations: Collection[str]  # ATen's names, without the in-place underscore
+    shapes: Callable[[int, int, int], Any]  # of the argument, from a batch size, a height and a width
+    compares_sizes: bool = False  # it may test two sizes for equality, as a cache does
+
+
+def _watched_size(questions: list[Any], kind: Kind) -> type:
+    """An int whose arithmetic stays watched, and that notes each use that could steer a branch."""
+
+    class Size(int):
+        pass
+
+    def arithmetic(name: str) -> Any:
+        def method(self: int, other: Any) -> Any:
+            result = getattr(int, name)(self, other)
+            if result is NotImplemented and isinstance(other, float):
+                questions.append((name, int.__int__(self)))
+            return Size(result) if isinstance(result, int) else result
+
+        return method
+
+    def question(name: str) -> Any:
+        def method(self: int, *others: Any) -> Any:
+            cache_test = name in ("__eq__", "__ne__") and isinstance(others[0], Size)
+            if not (kind.compares_sizes and cache_test):
+                questions.append((name, *(int.__int__(n) for n in (self, *others) if isinstance(n, int))))
+            return getattr(int, name)(self, *others)
+
+        return method
+
+    for name in ("add", "sub", "mul", "floordiv", "mod"):
+        for dunder in (f"__{name}__", f"__r{name}__"):
+            setattr(Size, dunder, arithmetic(dunder))
+    for name in "eq ne lt le gt ge bool int float hash truediv rtruediv pow and rshift neg".split():
+        setattr(Size, f"__{name}__", question(f"__{name}__"))
+    return Size
+
+
+class _Sizes(TorchFunctionMode):
+    def __init__(self, kind: Kind) -> None:
+        super().__init__()
+        self.questions: list[Any] = []
+        self.size = _watched_size(self.questions, kind)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        asked = len(self.questions)
+        result = func(*args, **(kwargs or {}))
+        del self.questions[asked:]  # PyTorch's own checks
+        if isinstance(result, torch.Size):
+            return torch.Size(map(self.size, result))
+        if func is Tensor.__len__:
+            self.questions.append(("len", result))
+        return self.size(result) if func in (Tensor.size, Tensor.numel) else result
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        self.names.add(name if name in PLUMBING else name.removesuffix("_"))
+        return func(*args, **(kwargs or {}))
+
+
+class _Runner(nn.Module):
+    """A block behind one way of calling it. Each call gets a list of its own to overwrite."""
+
+    def __init__(self, block: nn.Module, call: Callable[[nn.Module, Any], Any]) -> None:
+        super().__init__()
+        self.block, self.call = block, call
+
+    def forward(self, x: Any) -> Any:
+        self.result = self.call(self.block, list(x) if isinstance(x, list) else x)
+        return self.result
+
+
+def _draw(kind: Kind, size: tuple[int, int, int], generator: torch.Generator) -> Any:
+    def tensor(shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+    return tree_map(tensor, kind.shapes(*size), is_leaf=lambda shape: isinstance(shape, tuple))
+
+
+def _check_operations(block: nn.Module, method: Callable[..., Any], kind: Kind) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for training in (False, True):
+        runner, asked = _Runner(in_double(block), method).train(training), []
+        for size in ((2, 5, 7), (3, 11, 4)):
+            x, sizes, operations = _draw(kind, size, generator), _Sizes(kind), _Operations()
+            with torch.no_grad(), sizes, operations:
+                runner(x)
+            if foreign := operations.names - PLUMBING - set(kind.operations):
+                raise Refusal(f"its forward uses {', '.join(sorted(foreign))}")
+            asked.append(sizes.questions)
+        # Questions about channels and ranks are the same at both sizes.
+        if asked[0] != asked[1]:
+            raise Refusal("its forward depends on the size of its input")
+
+
+def _disagreement(block: nn.Module, method: Callable[..., Any], kind: Kind, binder: Binder) -> str | None:
+    def fused(twin: nn.Module, x: Any) -> Any:
+        return binder(twin)(Feature(False, x)).plain()
+
+    for seed, scale in enumerate(SCALES):
+        generator = torch.Generator().manual_seed(seed)
+        source = in_double(block)
+        randomize(source, generator)
+        for name, buffer in source.named_buffers():
+            if buffer.is_floating_point() and "running_" not in name:
+                buffer.mul_(0.5 + torch.rand(buffer.shape, generator=generator, device="cpu"))
+        x = _draw(kind, (2, 5 + 2 * seed, 9 - 3 * seed + seed // 2), generator)
+        # Whole numbers tie often.
+        x = tree_map_only(Tensor, lambda t, s=scale: t.round() if s == 1 else t * s, x)  # type: ignore[misc]
+        for mode in ("inference", "training"):
+            setting = parity.Setting(dtype=torch.float64, mode=mode)
+            theirs, ours = (_Runner(in_double(source), call).train(mode == "training") for call in (method, fused))
+            with torch.no_grad():  # the first size empties any cache, and the second fills it
+                for other in (_draw(kind, (2, 13, 3), generator), x):
+                    outputs = parity.float_tensors(theirs(other))
+                    ours(other)
+            upstream = [torch.randn(y.shape, generator=generator, device="cpu") for y in outputs]
+            results = []
+            for runner in (theirs, ours):
+                inputs = setting.inputs([x], channels_last=False)
+                results.append(parity.run(runner, inputs, setting, upstream if mode == "training" else None))
+                if not all(map(torch.equal, parity.float_tensors(inputs), parity.float_tensors(x))):
+                    return "it changes its input in place"
+            if tree_structure(theirs.result) != tree_structure(ours.result):
+                return "it returns something else"
+            for name, error in parity.errors(results[1], results[0]).items():
+                if not error <= TOLERANCE:
+                    return f"{name.replace('block.', '')} differs by {error:.1e} in {mode}"
+    return None
+
+
+def prove(block: nn.Module, method: Callable[..., Any], kind: Kind, binders: Sequence[Binder]) -> Binder:
+    """The first of the proposed binders that computes what `method` does."""
+    reasons = []
+    try:
+        with torch.random.fork_rng(devices=[]), use_backend("reference"):
+            _check_operations(block, method, kind)
+            for binder in binders:
+                if (reason := _disagreement(block, method, kind, binder)) is None:
+                    return binder
+                reasons.append(reason)
+    except Refusal:
+        raise
+    except Exception as error:  # the user's code, run on made-up inputs
+        raise Refusal(f"it could not be run ({type(error).__name__}: {error})") from None
+    raise Refusal(f"it is no known variant: {reasons[0]}")

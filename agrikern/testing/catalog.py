@@ -1,0 +1,30 @@
+"""Every declared case, under the name that filters match: op/conv/stem-6x6, layer/c3, model/yolov7."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from agrikern.layers import cases as layer_cases
+from agrikern.models import cases as model_cases
+from agrikern.runtime.case import Case
+from agrikern.runtime.op import OPS
+
+
+def all_cases() -> list[Case]:
+    groups = {f"op/{name}": op.cases for name, op in OPS.items()}
+    groups |= {"layer": layer_cases.CASES, "model": model_cases.CASES}
+    return [replace(c, name=f"{group}/{c.name}") for group, cases in groups.items() for c in cases]
+
+
+def select(filters: Sequence[str] = (), timed: bool = False) -> list[Case]:
+    """The small or the timed cases whose names contain any filter. Filters may hold * and ?."""
+    cases = [case for case in all_cases() if case.timed == timed]
+    for text in filters:
+        if not any(fnmatchcase(case.name, f"*{text}*") for case in cases):
+            groups = dict.fromkeys(case.name.rpartition("/")[0] for case in cases)
+            raise ValueError(f"no case matches {text!r}; names start with {', '.join(groups)}")
+    return [c for c in cases if not filters or any(fnmatchcase(c.name, f"*{f}*") for f in filters)]
+
+
+def is_model(case: Case) -> bool:
+    return case.name.startswith("model/")

@@ -1,0 +1,96 @@
+// Elementary functions of vectors.
+#pragma once
+
+#include "simd.h"
+
+namespace agrikern {
+
+// Four vectors that go through each operation together. An exponential is one long dependency
+// chain, and the CPU's scheduler cannot look far enough ahead to overlap several by itself.
+struct Quad {
+  static constexpr int kSize = 4 * kLanes;
+  Vec part[4];
+};
+
+// body(vector, ...) of each part. Vec and float arguments are the same for every part.
+AGRIKERN_INLINE Vec part_of(const Quad& x, int i) { return x.part[i]; }
+AGRIKERN_INLINE Vec part_of(Vec x, int) { return x; }
+AGRIKERN_INLINE Vec part_of(float x, int) { return splat(x); }
+
+template <class Body, class... Args>
+AGRIKERN_INLINE auto each(Body body, const Args&... args) {
+  if constexpr ((std::is_same_v<Args, Quad> || ...))
+    return Quad{{body(part_of(args, 0)...), body(part_of(args, 1)...), body(part_of(args, 2)...),
+                 body(part_of(args, 3)...)}};
+  else
+    return body(part_of(args, 0)...);
+}
+
+#define AGRIKERN_QUAD_OPERATOR(op)                                                        \
+  template <class A, class B,                                                             \
+            class = std::enable_if_t<std::is_same_v<A, Quad> || std::is_same_v<B, Quad>>> \
+  AGRIKERN_INLINE Quad operator op(const A& a, const B& b) {                              \
+    return each([](Vec x, Vec y) AGRIKERN_LAMBDA { return x op y; }, a, b);               \
+  }
+AGRIKERN_QUAD_OPERATOR(+)
+AGRIKERN_QUAD_OPERATOR(-)
+AGRIKERN_QUAD_OPERATOR(*)
+AGRIKERN_QUAD_OPERATOR(/)
+
+// As the count of a load or a store, a whole Quad.
+struct Four {};
+
+template <class T>
+AGRIKERN_INLINE Quad load(const T* from, Four) {
+  return {{load(from), load(from + kLanes), load(from + 2 * kLanes), load(from + 3 * kLanes)}};
+}
+
+template <class T>
+AGRIKERN_INLINE void store(T* to, const Quad& v, Four) {
+  AGRIKERN_UNROLL
+  for (int i = 0; i < 4; ++i) store(to + i * kLanes, v.part[i]);
+}
+
+// As for_each_vector, with Four for a count wherever four vectors are left.
+template <class Body>
+AGRIKERN_INLINE void for_each_quad(Index size, Body&& body) {
+  Index done = 0;
+  for (; done + Quad::kSize <= size; done += Quad::kSize) body(done, Four{});
+  for_each_vector(size - done, [&](Index i, int count) AGRIKERN_LAMBDA { body(done + i, count); });
+}
+
+// Keeps NaN. GCC compiles the plain form to a compare and a blend for each bound.
+AGRIKERN_INLINE Vec clamp(Vec x, float low, float high) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(AGRIKERN_WIDE)
+  return _mm256_max_ps(splat(low), _mm256_min_ps(splat(high), x));
+#else
+  x = x > high ? splat(high) : x;
+  return x < low ? splat(low) : x;
+#endif
+}
+
+// 2^x of a Vec or a Quad, with a relative error under 3e-7. Gives 0 below −126.5 and +inf above
+// 127.5.
+template <class V>
+AGRIKERN_INLINE V exp2(V x) {
+  x = each([](Vec v) AGRIKERN_LAMBDA { return clamp(v, -127.f, 128.f); }, x);
+  // Adding 1.5 · 2²³ rounds x to an integer n, and leaves n + 127 in the low bits of the sum.
+  constexpr float kRounder = 12582912.f + 127.f;
+  const V shifted = x + kRounder;
+  const V f = x - (shifted - kRounder);
+  V p = f * 1.32764720e-3f + 9.67554133e-3f;  // 2^f on [−½, ½], minimax in relative error
+  p = p * f + 5.55071327e-2f;
+  p = p * f + 2.40221197e-1f;
+  p = p * f + 6.93146967e-1f;
+  p = p * f + 1.00000007f;
+  return p * each([](Vec v) AGRIKERN_LAMBDA { return (Vec)((Words)v << 23); }, shifted);
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+template <class V>
+AGRIKERN_INLINE V sigmoid(V x) {
+  return 1.f / (1.f + exp2(x * -kLog2E));
+}
+
+}  // namespace agrikern
