@@ -5,4 +5,14 @@ from agrikern.models import load
 from agrikern.runtime.backend import use_backend
 from agrikern.swap import accelerate, explain, freeze, restore
 
-__all__ = ["accelerate", "explain", "freeze", "layers", "load", "models", "ops", "restore", "use_backend"]
+__all__ = [
+    "accelerate",
+    "explain",
+    "freeze",
+    "layers",
+    "load",
+    "models",
+    "ops",
+    "restore",
+    "use_backend",
+]

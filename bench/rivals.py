@@ -2,7 +2,7 @@
 
     python bench/rivals.py [FILTER...] [--batch-size N] [--json FILE]
 
-Each rival gets the same model, BN folded, exported to ONNX with its decoded rows as the only output.
+Each rival gets the same model, BN folded, in ONNX, with its decoded rows as the only output.
 """
 
 import os
@@ -41,9 +41,13 @@ def rivals(work):
     threads, array = torch.get_num_threads(), image.numpy()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
-        torch.onnx.export(model, (image,), path, input_names=["image"], external_data=False, verbose=False)
+        torch.onnx.export(
+            model, (image,), path, input_names=["image"], external_data=False, verbose=False
+        )
         config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-        compiled = openvino.Core().compile_model(path, "CPU", config | {"INFERENCE_NUM_THREADS": threads})
+        compiled = openvino.Core().compile_model(
+            path, "CPU", config | {"INFERENCE_NUM_THREADS": threads}
+        )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         # Its workers still spin between operators, but not on into the next rival's turn.

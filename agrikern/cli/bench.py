@@ -8,7 +8,14 @@ from typing import Annotated
 import torch
 import typer
 
-from agrikern.cli.output import Filters, JsonPath, check_folders, print_table, with_progress, write_json
+from agrikern.cli.output import (
+    Filters,
+    JsonPath,
+    check_folders,
+    print_table,
+    with_progress,
+    write_json,
+)
 from agrikern.runtime.machine import describe_machine
 from agrikern.runtime.parity import Setting
 from agrikern.testing.catalog import select
@@ -18,20 +25,31 @@ Device = StrEnum("Device", ["auto", "cpu", "cuda"])
 DType = StrEnum("DType", ["float32", "float16", "bfloat16"])
 Mode = StrEnum("Mode", ["both", "inference", "training"])
 
-HEADERS = {"channels_last": "channels\nlast", "accelerated_channels_last": "accelerated\nchannels last"}
+HEADERS = {
+    "channels_last": "channels\nlast",
+    "accelerated_channels_last": "accelerated\nchannels last",
+}
 
 
 def bench(
     filters: Filters = None,
     mode: Mode = Mode.both,
-    device: Annotated[Device, typer.Option(help="auto takes the GPU if there is one.")] = Device.auto,
-    dtype: Annotated[DType | None, typer.Option(help="Default: float32 on a CPU, float16 on a GPU.")] = None,
+    device: Annotated[
+        Device, typer.Option(help="auto takes the GPU if there is one.")
+    ] = Device.auto,
+    dtype: Annotated[
+        DType | None, typer.Option(help="Default: float32 on a CPU, float16 on a GPU.")
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Default: each case's own.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="Default: PyTorch's.")] = None,
-    compiled: Annotated[bool, typer.Option("--compile", help="Time torch.compile too. Slow.")] = False,
+    compiled: Annotated[
+        bool, typer.Option("--compile", help="Time torch.compile too. Slow.")
+    ] = False,
     seconds: Annotated[float, typer.Option(min=0, help="Least time spent on each row.")] = 1.0,
     json: JsonPath = None,
-    chart: Annotated[Path | None, typer.Option(help="Draw the speed-ups in this image.", dir_okay=False)] = None,
+    chart: Annotated[
+        Path | None, typer.Option(help="Draw the speed-ups in this image.", dir_okay=False)
+    ] = None,
 ) -> None:
     """Time ops, layers and models beside PyTorch. A case that fails parity gets no time."""
     check_folders(json, chart)
@@ -75,7 +93,9 @@ def print_measurements(results: Sequence[Measurement], title: str) -> None:
         if not result.passed:
             return [*label, "FAILED"]
         times = [result.milliseconds.get(name) for name in names] + [result.floor_milliseconds]
-        cells = ["" if time is None else f"{time:.3g}" if time < 100 else f"{time:.0f}" for time in times]
+        cells = [
+            "" if time is None else f"{time:.3g}" if time < 100 else f"{time:.0f}" for time in times
+        ]
         memory = "{eager:.0f} / {ours:.0f}".format_map(result.peak_megabytes)
         return [*label, "ok", *cells, f"{result.speedup:.2f}×", memory]
 

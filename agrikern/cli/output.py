@@ -19,7 +19,9 @@ Filters = Annotated[
     list[str] | None,
     typer.Argument(help="Parts of case names, such as op/conv, layer/c3 or yolov5s. Default: all."),
 ]
-JsonPath = Annotated[Path | None, typer.Option("--json", help="Write the results to this file.", dir_okay=False)]
+JsonPath = Annotated[
+    Path | None, typer.Option("--json", help="Write the results to this file.", dir_okay=False)
+]
 
 
 def check_folders(*paths: Path | None) -> None:
@@ -34,7 +36,13 @@ def with_progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
     console, last = Console(stderr=True, markup=False, highlight=False), None
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     # No refresh thread: it would take a core from a benchmark.
-    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
         task = bar.add_task("", total=len(items))
         for done, item in enumerate(items):
             bar.update(task, completed=done, description=label(item), refresh=True)
@@ -43,9 +51,17 @@ def with_progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
             yield item
 
 
-def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1, title: str = "") -> None:
+def print_table(
+    headers: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1, title: str = ""
+) -> None:
     """The first `left` columns are text, and the others numbers. No cell is ever cut."""
-    table = Table(box=box.SIMPLE_HEAD, title=title or None, title_justify="left", pad_edge=False, padding=(0, 0, 0, 1))
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        title=title or None,
+        title_justify="left",
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
+    )
     for i, header in enumerate(headers):
         table.add_column(header, justify="left" if i < left else "right")
     for row in rows:

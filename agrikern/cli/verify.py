@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from agrikern.cli.output import Filters, JsonPath, check_folders, print_table, with_progress, write_json
+from agrikern.cli.output import (
+    Filters,
+    JsonPath,
+    check_folders,
+    print_table,
+    with_progress,
+    write_json,
+)
 from agrikern.testing import verify as engine
 from agrikern.testing.catalog import select
 from agrikern.testing.junit import write_junit
@@ -14,16 +21,21 @@ from agrikern.testing.junit import write_junit
 def verify(
     filters: Filters = None,
     target: Annotated[
-        list[str] | None, typer.Option(help="A CPU level, or gpu. May be repeated. Default: all here.")
+        list[str] | None,
+        typer.Option(help="A CPU level, or gpu. May be repeated. Default: all here."),
     ] = None,
     json: JsonPath = None,
-    junit: Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.", dir_okay=False)] = None,
+    junit: Annotated[
+        Path | None, typer.Option(help="Write JUnit XML to this file.", dir_okay=False)
+    ] = None,
 ) -> None:
     """Check ops, layers and models against plain PyTorch. Exits with 1 if any check fails."""
     check_folders(json, junit)
     available = {found.name: found for found in engine.targets()}
     if unknown := set(target or ()) - available.keys():
-        raise ValueError(f"--target must be one of {', '.join(available)} here, got {unknown.pop()!r}")
+        raise ValueError(
+            f"--target must be one of {', '.join(available)} here, got {unknown.pop()!r}"
+        )
     names = list(dict.fromkeys(target or available))
     checks = engine.plan(select(filters or ()), [available[name] for name in names])
     outcomes = [engine.run(check) for check in with_progress(checks, lambda check: check.case.name)]
@@ -37,7 +49,9 @@ def verify(
         if outcome.status == "failed":
             print(f"FAILED {outcome.case} [{outcome.variant}]: {outcome.detail}")
     counts = Counter(outcome.status for outcome in outcomes)
-    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} left to PyTorch")
+    print(
+        f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} left to PyTorch"
+    )
 
     write_json(json, passed=not counts["failed"], checks=list(map(asdict, outcomes)))
     if junit:

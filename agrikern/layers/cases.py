@@ -11,7 +11,11 @@ ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
 
 CASES = [
     Case("conv", partial(layers.Conv, 17, 24, 3), [(2, 17, 9, 7)]),
-    Case("conv-leaky", partial(layers.Conv, 8, 15, 3, 2, activation=nn.LeakyReLU(0.1)), [(2, 8, 9, 12)]),
+    Case(
+        "conv-leaky",
+        partial(layers.Conv, 8, 15, 3, 2, activation=nn.LeakyReLU(0.1)),
+        [(2, 8, 9, 12)],
+    ),
     Case("bottleneck", partial(layers.Bottleneck, 34, 34), [(2, 34, 7, 10)]),
     Case("c3", partial(layers.C3, 20, 36, 2), [(2, 20, 9, 6)]),
     Case("spp", partial(layers.SPP, 18, 24), [(2, 18, 7, 9)]),

@@ -14,10 +14,12 @@ Size = int | tuple[int, int] | list[int]
 
 
 def make_activation(activation: bool | nn.Module | None) -> nn.Module:
-    """The hosts' rule: True is SiLU, a module is itself, and anything else is no activation."""
+    """The hosts' rule: True is SiLU, a module is itself, and False or None is no activation."""
     if isinstance(activation, nn.Module):
         return activation
-    return nn.SiLU() if activation is True else nn.Identity()
+    if activation not in (True, False, None):
+        raise ValueError(f"activation must be True, False or a module, got {activation!r}")
+    return nn.SiLU() if activation else nn.Identity()
 
 
 def _linear_step(conv: Any, bn: Any) -> ConvStep:
@@ -36,7 +38,10 @@ def _as_module(step: ConvStep, like: Tensor) -> nn.Conv2d:
     out_channels, group_width, height, width = weight.shape
     channels = group_width * groups, out_channels
     conv = nn.Conv2d(*channels, (height, width), stride, padding, dilation, groups, device="meta")
-    conv.weight, conv.bias = nn.Parameter(weight.to(like.dtype)), nn.Parameter(step.bias.to(like.dtype))
+    conv.weight, conv.bias = (
+        nn.Parameter(weight.to(like.dtype)),
+        nn.Parameter(step.bias.to(like.dtype)),
+    )
     return conv
 
 
@@ -58,8 +63,13 @@ class Conv(Layer):
         kernel: Any = (kernel_size,) * 2 if isinstance(kernel_size, int) else tuple(kernel_size)
         if padding is None:
             padding = [(dilation * (k - 1) + 1) // 2 for k in kernel]
-        options: Any = stride, padding, dilation, groups
-        self.conv = nn.Conv2d(in_channels, out_channels, kernel, *options, bias=False)
+        options: Any = {
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "groups": groups,
+        }
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, bias=False, **options)
         self.bn: nn.Module = nn.BatchNorm2d(out_channels)
         self.act = make_activation(activation)
 
@@ -130,7 +140,9 @@ class RepConv(Layer):
             return
         merged = merge(
             [
-                _linear_step(*branch) if isinstance(branch, nn.Sequential) else NormStep(_running(branch))
+                _linear_step(*branch)
+                if isinstance(branch, nn.Sequential)
+                else NormStep(_running(branch))
                 for branch in branches.values()
             ]
         )

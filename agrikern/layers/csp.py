@@ -39,7 +39,9 @@ class Bottleneck(Layer):
 class CrossStage(Layer):
     """cv3(m(cv1 x) ‖ cv2 x), where m is any run of blocks that keep `hidden` channels."""
 
-    def __init__(self, in_channels: int, out_channels: int, hidden: int, blocks: Iterable[nn.Module]) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, hidden: int, blocks: Iterable[nn.Module]
+    ) -> None:
         super().__init__()
         self.cv1 = Conv(in_channels, hidden)
         self.cv2 = Conv(in_channels, hidden)

@@ -31,13 +31,25 @@ class Detect(Layer):
     ) -> None:
         super().__init__()
         lengths = {len(level) for level in anchors}
-        if len(anchors) != len(in_channels) or len(lengths) != 1 or min(lengths) % 2 or 0 in lengths:
+        if (
+            len(anchors) != len(in_channels)
+            or len(lengths) != 1
+            or min(lengths) % 2
+            or 0 in lengths
+        ):
             raise ValueError(
                 f"anchors must have one list for each of the {len(in_channels)} inputs, all of the "
                 f"same even length, got {anchors}"
             )
-        self.nc, self.no, self.nl, self.na = num_classes, num_classes + 5, len(anchors), min(lengths) // 2
-        self.register_buffer("anchors", torch.tensor(anchors, dtype=torch.float32).view(self.nl, -1, 2))
+        self.nc, self.no, self.nl, self.na = (
+            num_classes,
+            num_classes + 5,
+            len(anchors),
+            min(lengths) // 2,
+        )
+        self.register_buffer(
+            "anchors", torch.tensor(anchors, dtype=torch.float32).view(self.nl, -1, 2)
+        )
         self.register_buffer("stride", torch.ones(self.nl), persistent=False)
         self.m: Any = nn.ModuleList(nn.Conv2d(width, self.na * self.no, 1) for width in in_channels)
         self._set_strides(strides or [8 * 2**level for level in range(self.nl)])
@@ -77,7 +89,9 @@ class Detect(Layer):
         """YOLOv7's heads save their anchors in pixels as well, and decode with those."""
         self.register_buffer("anchor_grid", self._pixel_anchors().view(self.nl, 1, -1, 1, 1, 2))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         if f"{prefix}anchor_grid" in state_dict and "anchor_grid" not in self._buffers:
             self._save_anchor_grid()
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -22,7 +22,9 @@ def _pyramid(x: Tensor, pools: nn.ModuleList) -> Tensor:
 class SPP(Layer):
     """A 1×1 Conv, its result beside max pools of several sizes, and another 1×1 Conv."""
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_sizes: Sequence[int] = (5, 9, 13)) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_sizes: Sequence[int] = (5, 9, 13)
+    ) -> None:
         super().__init__()
         hidden = in_channels // 2
         self.cv1 = Conv(in_channels, hidden)

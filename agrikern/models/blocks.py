@@ -32,12 +32,16 @@ def _widths(model: Description, row: Row, inputs: Inputs) -> tuple[int, int]:
 
 def conv_like(cls: Callable[..., nn.Module]) -> Maker:
     """Takes (input channels, scaled output channels, ...)."""
-    return lambda model, row, inputs: _repeated(row, lambda: cls(*_widths(model, row, inputs), *row.arguments[1:]))
+    return lambda model, row, inputs: _repeated(
+        row, lambda: cls(*_widths(model, row, inputs), *row.arguments[1:])
+    )
 
 
 def stage(cls: Callable[..., nn.Module]) -> Maker:
     """Takes the repeats as its third argument."""
-    return lambda model, row, inputs: cls(*_widths(model, row, inputs), row.repeats, *row.arguments[1:])
+    return lambda model, row, inputs: cls(
+        *_widths(model, row, inputs), row.repeats, *row.arguments[1:]
+    )
 
 
 def verbatim(cls: Callable[..., nn.Module]) -> Maker:
@@ -57,7 +61,7 @@ def head(cls: Callable[..., nn.Module]) -> Maker:
 def _conv(*arguments: Any) -> nn.Module:
     """The seventh argument is the dilation in YOLOv5, and the activation in YOLOv7."""
     if len(arguments) == 7 and type(arguments[6]) is not int:
-        return layers.Conv(*arguments[:6], activation=arguments[6])  # type: ignore[misc]
+        return layers.Conv(*arguments[:6], activation=arguments[6])
     return layers.Conv(*arguments)
 
 

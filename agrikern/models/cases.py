@@ -9,4 +9,6 @@ CHECKED = ("yolov5s", "yolov7", "yolov7-tiny")
 TIMED = ("yolov5s", "yolov7")
 
 CASES = [Case(name, partial(create, name), [(2, 3, 96, 128)]) for name in CHECKED]
-CASES += [Case(f"{name}-640", partial(create, name), [(1, 3, 640, 640)], timed=True) for name in TIMED]
+CASES += [
+    Case(f"{name}-640", partial(create, name), [(1, 3, 640, 640)], timed=True) for name in TIMED
+]

@@ -7,7 +7,13 @@ from agrikern.models.detector import Detector
 from agrikern.models.grammar import ModelError, read_yaml
 
 CONFIGS = Path(__file__).parent / "configs"
-YOLOV5_SIZES = {"n": (0.33, 0.25), "s": (0.33, 0.5), "m": (0.67, 0.75), "l": (1.0, 1.0), "x": (1.33, 1.25)}
+YOLOV5_SIZES = {
+    "n": (0.33, 0.25),
+    "s": (0.33, 0.5),
+    "m": (0.67, 0.75),
+    "l": (1.0, 1.0),
+    "x": (1.33, 1.25),
+}
 
 NAMES = (
     *(f"yolov5{size}" for size in YOLOV5_SIZES),
@@ -25,7 +31,9 @@ def create(model: str | PathLike[str], num_classes: int | None = None) -> Detect
     elif Path(model).is_file():
         config = read_yaml(Path(model))
     else:
-        raise ModelError(f"model must be a YAML file or one of {', '.join(NAMES)}, got {str(model)!r}")
+        raise ModelError(
+            f"model must be a YAML file or one of {', '.join(NAMES)}, got {str(model)!r}"
+        )
     if num_classes is not None:
         if type(num_classes) is not int or num_classes < 1:
             raise ValueError(f"num_classes must be a positive integer, got {num_classes!r}")

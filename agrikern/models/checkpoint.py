@@ -24,7 +24,9 @@ def load(path: str | PathLike[str]) -> Detector:
     """
     path = Path(path)
     content = pickles.read(path)
-    saved = (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
+    saved: Any = (
+        (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
+    )
     if not pickles.is_module(saved) or not isinstance(vars(saved).get("yaml"), dict):
         raise ModelError(
             f"{path}: holds no detector with its YAML. For a bare state dict, use "
@@ -48,16 +50,19 @@ def load(path: str | PathLike[str]) -> Detector:
 def _match_folding(model: Detector, saved: dict[str, Any], state: dict[str, Any]) -> None:
     """Folds the blocks that were saved folded."""
     for name, block in list(model.named_modules()):
-        if isinstance(block, layers.Conv) and f"{name}.bn.weight" not in state:
-            block.fuse()
-        elif isinstance(block, layers.RepConv) and f"{name}.rbr_reparam.weight" in state:
-            block.fuse()
-        elif isinstance(block, layers.IDetect) and f"{name}." in saved:
+        if isinstance(block, layers.Conv):
+            folded = f"{name}.bn.weight" not in state
+        elif isinstance(block, layers.RepConv):
+            folded = f"{name}.rbr_reparam.weight" in state
+        elif isinstance(block, layers.IDetect):
             # YOLOv7 folds the implicit layers, keeps them, and switches the instance's forward.
-            if "forward" in vars(saved[f"{name}."]) or f"{name}.ia." not in saved:
-                block.fuse()
-                for key in [key for key in state if key.startswith((f"{name}.ia.", f"{name}.im."))]:
-                    del state[key]
+            folded = f"{name}.ia." not in saved or "forward" in vars(saved[f"{name}."])
+        else:
+            continue
+        if folded:
+            block.fuse()
+            for key in [key for key in state if key.startswith((f"{name}.ia.", f"{name}.im."))]:
+                del state[key]
 
 
 def _match_settings(model: Detector, saved: dict[str, Any], path: Path) -> None:
@@ -70,7 +75,11 @@ def _match_settings(model: Detector, saved: dict[str, Any], path: Path) -> None:
             if kind not in ACTIVATIONS:
                 raise ModelError(f"{path}: {name} is a {kind}; known are {', '.join(ACTIVATIONS)}")
             activation = ACTIVATIONS[kind]()
-            for key in vars(activation).keys() & settings.keys() & {"negative_slope", "alpha", "approximate"}:
+            for key in (
+                vars(activation).keys()
+                & settings.keys()
+                & {"negative_slope", "alpha", "approximate"}
+            ):
                 setattr(activation, key, settings[key])
             model.set_submodule(name, activation)
         elif isinstance(block, nn.BatchNorm2d):
@@ -79,5 +88,6 @@ def _match_settings(model: Detector, saved: dict[str, Any], path: Path) -> None:
             for key in vars(block).keys() & settings.keys() & set(GEOMETRY):
                 if _pair(settings[key]) != _pair(vars(block)[key]):
                     raise ModelError(
-                        f"{path}: {name} has {key} {settings[key]}, but its YAML gives {vars(block)[key]}"
+                        f"{path}: {name} has {key} {settings[key]}, "
+                        f"but its YAML gives {vars(block)[key]}"
                     )

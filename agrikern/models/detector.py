@@ -17,7 +17,7 @@ PROBE_SIZE = 256  # rows are built against an empty batch of this size, to learn
 
 
 class Detector(Layer):
-    """Has the hosts' state-dict keys, outputs and attributes: `model`, `save`, `stride`, `names`."""
+    """Has the hosts' state-dict keys and outputs, and their `model`, `stride` and `names`."""
 
     def __init__(self, config: dict[str, Any], origin: str = "model") -> None:
         """`origin` names the description in error messages."""
@@ -32,7 +32,9 @@ class Detector(Layer):
         self.model: Any = nn.Sequential()
         self.save: list[int] = []  # the rows that a later one than the next reads
 
-        outputs: dict[int, Any] = {-1: torch.empty(0, description.in_channels, PROBE_SIZE, PROBE_SIZE)}
+        outputs: dict[int, Any] = {
+            -1: torch.empty(0, description.in_channels, PROBE_SIZE, PROBE_SIZE)
+        }
         for index in range(len(description.rows)):
             try:
                 outputs[index] = self._append(description, description.row(index), outputs)
@@ -54,7 +56,9 @@ class Detector(Layer):
         layer.i, layer.f = index, row.sources
         self.model.append(layer)
         written = row.sources if isinstance(row.sources, list) else [row.sources]
-        self.save = sorted({*self.save, *(i for i, f in zip(rows, written, strict=True) if f != -1)})
+        self.save = sorted(
+            {*self.save, *(i for i, f in zip(rows, written, strict=True) if f != -1)}
+        )
         with torch.no_grad(), use_backend("reference"):
             output = layer.eval()(maps[0] if isinstance(row.route, int) else maps)
         layer.train()
@@ -85,7 +89,11 @@ class Detector(Layer):
 def _set_default_activation(layer: nn.Module, text: str, arguments: list[Any]) -> None:
     """The YAML's `activation` replaces each Conv's SiLU, unless the row asked for that one."""
     for module in list(layer.modules()):
-        if isinstance(module, layers.Conv) and type(module.act) is nn.SiLU and module.act not in arguments:
+        if (
+            isinstance(module, layers.Conv)
+            and type(module.act) is nn.SiLU
+            and module.act not in arguments
+        ):
             activation = parse_value(text, {})
             if not isinstance(activation, nn.Module):
                 raise ValueError(f"activation must be a call such as nn.ReLU(), got {text!r}")

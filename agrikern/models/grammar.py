@@ -17,7 +17,17 @@ MAX_REPEATS = 100
 
 ACTIVATIONS = {
     cls.__name__: cls
-    for cls in (nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.ReLU6, nn.Hardswish, nn.Mish, nn.GELU, nn.ELU, nn.Identity)
+    for cls in (
+        nn.SiLU,
+        nn.ReLU,
+        nn.LeakyReLU,
+        nn.ReLU6,
+        nn.Hardswish,
+        nn.Mish,
+        nn.GELU,
+        nn.ELU,
+        nn.Identity,
+    )
 }
 
 
@@ -123,7 +133,12 @@ class Description:
                 raise ValueError("a row is [from, repeats, module, [arguments]]")
         listed = [sources] if isinstance(sources, int) else sources
         first = -1 if index == 0 else 0
-        if not listed or not all(type(f) is int and first <= route(f, index) < index for f in listed):  # type: ignore[operator]
+        absolute = [f + index * (f < 0) for f in listed if type(f) is int]
+        if (
+            not listed
+            or len(absolute) < len(listed)
+            or not all(first <= f < index for f in absolute)
+        ):
             raise ValueError(f"from must name earlier rows, got {sources}")
         repeats = max(round(repeats * self.depth), 1) if repeats > 1 else repeats
         if not 0 < repeats <= MAX_REPEATS:

@@ -32,8 +32,17 @@ def letterbox(photo: Tensor, size: int = 640, stride: int | None = 32) -> tuple[
     The padding makes each side a multiple of `stride`, or with None makes a square. The result is
     fp32 in [0, 1].
     """
-    if not isinstance(photo, Tensor) or photo.dtype is not torch.uint8 or photo.ndim != 3 or not photo.numel():
-        got = f"{photo.dtype} {tuple(photo.shape)}" if isinstance(photo, Tensor) else type(photo).__name__
+    if (
+        not isinstance(photo, Tensor)
+        or photo.dtype is not torch.uint8
+        or photo.ndim != 3
+        or not photo.numel()
+    ):
+        got = (
+            f"{photo.dtype} {tuple(photo.shape)}"
+            if isinstance(photo, Tensor)
+            else type(photo).__name__
+        )
         raise ValueError(f"photo must be a uint8 tensor of shape [C, H, W], got {got}")
     if size < 1 or (stride is not None and stride < 1):
         raise ValueError(f"size and stride must be positive, got {size} and {stride}")

@@ -29,9 +29,8 @@ def _checked(name: str, where: str) -> str:
     return name
 
 
-_backend = ContextVar(
-    "backend", default=_checked(os.environ.get("AGRIKERN_BACKEND") or "auto", "AGRIKERN_BACKEND")
-)
+_DEFAULT = _checked(os.environ.get("AGRIKERN_BACKEND") or "auto", "AGRIKERN_BACKEND")
+_backend = ContextVar("backend", default=_DEFAULT)
 _strict = ContextVar("strict", default=os.environ.get("AGRIKERN_STRICT") == "1")
 _warned: set[str] = set()
 

@@ -40,7 +40,9 @@ def passed(op: "Op", x: Tensor) -> bool:
             if key not in _faults:
                 _faults[key] = in_fresh_thread(lambda: _find_fault(op, x.device, x.dtype))
     if fault := _faults[key]:
-        raise KernelError(f"agrikern's {op.name} failed its check on {x.device}, {x.dtype}: {fault}")
+        raise KernelError(
+            f"agrikern's {op.name} failed its check on {x.device}, {x.dtype}: {fault}"
+        )
     return True
 
 

@@ -27,7 +27,7 @@ def _leaky_relu(
 
 
 def _runner_up(x: Tensor, margin: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Exact ties are no near-ties: they follow a rule, and the runner-up is the next lower value."""
+    """Exact ties follow a rule, so the runner-up is the next lower value."""
     best = x.amax(dim, keepdim=True)
     second = x.masked_fill(x == best, -torch.inf).amax(dim, keepdim=True)
     return best - second < margin, second

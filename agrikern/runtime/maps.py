@@ -1,9 +1,15 @@
 """Feature maps: their strides, and the argument checks that every op shares."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def pixel_stride(x: Tensor) -> int | None:
@@ -32,7 +38,19 @@ def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """An uninitialised channels-last map with the dtype and device of `like`."""
     batch, channels, height, width = shape or like.shape
     strides = (height * width * channels, 1, width * channels, channels)
-    return like.new_empty_strided((batch, channels, height, width), strides)
+    out = like.new_empty_strided((batch, channels, height, width), strides)
+    if batch * strides[0] >= HUGE_PAGE // 2 and out.is_cpu:
+        _ask_for_huge_pages(out)
+    return out
+
+
+def _ask_for_huge_pages(x: Tensor) -> None:
+    """A large block comes fresh from the system, and faulting it in 4 KB at a time can cost more
+    than the kernel that fills it. NumPy gives the same advice. Linux is free to ignore it."""
+    if _libc:
+        start = x.data_ptr() + -x.data_ptr() % mmap.PAGESIZE
+        size = x.data_ptr() + x.nbytes - start
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def check_map(name: str, x: object) -> None:

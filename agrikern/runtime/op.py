@@ -34,7 +34,7 @@ _choices: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
 def record_choices() -> AbstractContextManager[list[Choice]]:
     """Lists every op call of this thread within a `with` block."""
     choices: list[Choice] = []
-    return setting(_choices, choices)  # type: ignore[arg-type, return-value]
+    return setting(_choices, choices)  # type: ignore[arg-type]
 
 
 OPS: "dict[str, Op]" = {}  # every op, once agrikern.ops is imported

@@ -41,10 +41,17 @@ def describe(block: nn.Module) -> Step:
     function = getattr(method, "__func__", None)
     if not isinstance(function, FunctionType) or method.__self__ is not block:
         raise Refusal("its forward was replaced on the instance")
-    if not any(inspect.unwrap(function) in map(inspect.unwrap, _methods(cls).values()) for cls in type(block).__mro__):
+    if not any(
+        inspect.unwrap(function) in map(inspect.unwrap, _methods(cls).values())
+        for cls in type(block).__mro__
+    ):
         raise Refusal("its forward is not a method of a class outside torch")
     step = (binder_of(function) or partial(recognize.bind, method=function))(block)
-    if not any(part.kind or (isinstance(part, Child) and getattr(part.module, FLAG, False)) for part in step.walk() if part.kind != "chain"):
+    if not any(
+        part.kind or (isinstance(part, Child) and getattr(part.module, FLAG, False))
+        for part in step.walk()
+        if part.kind != "chain"
+    ):
         raise Refusal("none of its parts has a kernel")
     return step
 

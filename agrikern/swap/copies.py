@@ -2,7 +2,7 @@
 
 import copy
 from types import MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -29,7 +29,8 @@ def in_double(module: M) -> M:
     twin = stand_in(module)
     for name, child in twin._modules.items():
         twin._modules[name] = None if child is None else in_double(child)
-    for store in (twin._parameters, twin._buffers, twin.__dict__):
+    stores: tuple[dict[str, Any], ...] = twin._parameters, twin._buffers, twin.__dict__
+    for store in stores:
         for name, value in store.items():
             if hasattr(value, "is_floating_point"):
                 own = value.detach().cpu()

@@ -33,11 +33,15 @@ class Explanation:
         rows = [("module", "class", "runs as")]
         for name, cls in self.classes.items():
             note = self.accelerated.get(name) or f"left alone: {self.skipped[name]}"
-            ran = [k if n == 1 else f"{k} ×{n}" for k, n in Counter(self.kernels.get(name, ())).items()]
+            ran = [
+                k if n == 1 else f"{k} ×{n}" for k, n in Counter(self.kernels.get(name, ())).items()
+            ]
             rows.append((name or "(root)", cls, note + (f"  [{'; '.join(ran)}]" if ran else "")))
         widths = [max(len(row[i]) for row in rows) for i in range(2)]
         lines = [f"{name:{widths[0]}}  {cls:{widths[1]}}  {note}" for name, cls, note in rows]
-        return "\n".join([*lines, f"{len(self.accelerated)} accelerated, {len(self.skipped)} left alone"])
+        return "\n".join(
+            [*lines, f"{len(self.accelerated)} accelerated, {len(self.skipped)} left alone"]
+        )
 
 
 def explain(model: nn.Module, example: Any = None) -> Explanation:
@@ -54,7 +58,9 @@ def explain(model: nn.Module, example: Any = None) -> Explanation:
         report.classes[name] = type(block).__name__
         try:
             if is_stock:
-                raise Refusal("it has hooks" if is_observed(block) else "no accelerated block fuses it")
+                raise Refusal(
+                    "it has hooks" if is_observed(block) else "no accelerated block fuses it"
+                )
             step = describe(block)
             if not (getattr(block, FLAG, False) and binder_of(entry_method(block))):
                 raise Refusal("accelerate() has not switched it on")

@@ -67,7 +67,9 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
         twin = accelerate(copy.deepcopy(model).eval().requires_grad_(False))
 
         def pinned(block: nn.Module, step: Step) -> Step:
-            own = next((p.dtype for p in block.parameters() if p.is_floating_point()), torch.float32)
+            own = next(
+                (p.dtype for p in block.parameters() if p.is_floating_point()), torch.float32
+            )
             return step.frozen(dtype or own)
 
         # Fold before casting, so that a half-precision weight is rounded once.

@@ -24,10 +24,11 @@ TOLERANCE = 1e-9
 SCALES = (1.0, 30.0, 0.03)
 
 # Moving and reshaping data, which any kind may do.
-PLUMBING = frozenset(
-    "_to_copy _unsafe_view alias cat clone copy_ detach expand lift_fresh permute repeat select slice "
-    "split split_with_sizes squeeze stack t transpose unbind unsqueeze view".split()
-)
+PLUMBING = frozenset([
+    "_to_copy", "_unsafe_view", "alias", "cat", "clone", "copy_", "detach",
+    "expand", "lift_fresh", "permute", "repeat", "select", "slice", "split", "split_with_sizes",
+    "squeeze", "stack", "t", "transpose", "unbind", "unsqueeze", "view",
+])  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Kind:
     """What a matcher knows of its kind of block."""
 
     operations: Collection[str]  # ATen's names, without the in-place underscore
-    shapes: Callable[[int, int, int], Any]  # of the argument, from a batch size, a height and a width
+    shapes: Callable[
+        [int, int, int], Any
+    ]  # of the argument, from a batch size, a height and a width
     compares_sizes: bool = False  # it may test two sizes for equality, as a cache does
 
 
@@ -58,7 +61,9 @@ def _watched_size(questions: list[Any], kind: Kind) -> type:
         def method(self: int, *others: Any) -> Any:
             cache_test = name in ("__eq__", "__ne__") and isinstance(others[0], Size)
             if not (kind.compares_sizes and cache_test):
-                questions.append((name, *(int.__int__(n) for n in (self, *others) if isinstance(n, int))))
+                questions.append(
+                    (name, *(int.__int__(n) for n in (self, *others) if isinstance(n, int)))
+                )
             return getattr(int, name)(self, *others)
 
         return method
@@ -66,7 +71,24 @@ def _watched_size(questions: list[Any], kind: Kind) -> type:
     for name in ("add", "sub", "mul", "floordiv", "mod"):
         for dunder in (f"__{name}__", f"__r{name}__"):
             setattr(Size, dunder, arithmetic(dunder))
-    for name in "eq ne lt le gt ge bool int float hash truediv rtruediv pow and rshift neg".split():
+    for name in [
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "bool",
+        "int",
+        "float",
+        "hash",
+        "truediv",
+        "rtruediv",
+        "pow",
+        "and",
+        "rshift",
+        "neg",
+    ]:
         setattr(Size, f"__{name}__", question(f"__{name}__"))
     return Size
 
@@ -134,7 +156,9 @@ def _check_operations(block: nn.Module, method: Callable[..., Any], kind: Kind) 
             raise Refusal("its forward depends on the size of its input")
 
 
-def _disagreement(block: nn.Module, method: Callable[..., Any], kind: Kind, binder: Binder) -> str | None:
+def _disagreement(
+    block: nn.Module, method: Callable[..., Any], kind: Kind, binder: Binder
+) -> str | None:
     def fused(twin: nn.Module, x: Any) -> Any:
         return binder(twin)(Feature(False, x)).plain()
 
@@ -150,7 +174,10 @@ def _disagreement(block: nn.Module, method: Callable[..., Any], kind: Kind, bind
         x = tree_map_only(Tensor, lambda t, s=scale: t.round() if s == 1 else t * s, x)  # type: ignore[misc]
         for mode in ("inference", "training"):
             setting = parity.Setting(dtype=torch.float64, mode=mode)
-            theirs, ours = (_Runner(in_double(source), call).train(mode == "training") for call in (method, fused))
+            theirs, ours = (
+                _Runner(in_double(source), call).train(mode == "training")
+                for call in (method, fused)
+            )
             with torch.no_grad():  # the first size empties any cache, and the second fills it
                 for other in (_draw(kind, (2, 13, 3), generator), x):
                     outputs = parity.float_tensors(theirs(other))
@@ -159,7 +186,9 @@ def _disagreement(block: nn.Module, method: Callable[..., Any], kind: Kind, bind
             results = []
             for runner in (theirs, ours):
                 inputs = setting.inputs([x], channels_last=False)
-                results.append(parity.run(runner, inputs, setting, upstream if mode == "training" else None))
+                results.append(
+                    parity.run(runner, inputs, setting, upstream if mode == "training" else None)
+                )
                 if not all(map(torch.equal, parity.float_tensors(inputs), parity.float_tensors(x))):
                     return "it changes its input in place"
             if tree_structure(theirs.result) != tree_structure(ours.result):
@@ -170,7 +199,9 @@ def _disagreement(block: nn.Module, method: Callable[..., Any], kind: Kind, bind
     return None
 
 
-def prove(block: nn.Module, method: Callable[..., Any], kind: Kind, binders: Sequence[Binder]) -> Binder:
+def prove(
+    block: nn.Module, method: Callable[..., Any], kind: Kind, binders: Sequence[Binder]
+) -> Binder:
     """The first of the proposed binders that computes what `method` does."""
     reasons = []
     try:

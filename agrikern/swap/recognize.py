@@ -33,14 +33,19 @@ def _setting(value: Any) -> Any:
 
 def _children(block: nn.Module) -> tuple[Any, ...]:
     return tuple(
-        (name, _children(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else type(child))
+        (
+            name,
+            _children(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else type(child),
+        )
         for name, child in block._modules.items()
     )
 
 
-def configuration(block: nn.Module) -> tuple[Any, ...]:
+def configuration(block: Any) -> tuple[Any, ...]:
     """What a forward may depend on besides tensors. A change here calls for a new proof."""
-    settings = [(name, _setting(x)) for name, x in block.__dict__.items() if name not in _NOT_SETTINGS]
+    settings = [
+        (name, _setting(x)) for name, x in block.__dict__.items() if name not in _NOT_SETTINGS
+    ]
     defaults = [_setting(getattr(block, name)) for name in _class_settings(type(block))]
     routes = [_setting(layer.f) for layer in loop.layers_of(block)]
     return (type(block), _children(block), *settings, *defaults, *routes)

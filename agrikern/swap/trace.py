@@ -23,7 +23,7 @@ Path = tuple[str, ...]  # of a child, through any ModuleList
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A value: "input", "inputs" (a list), "list", "call" (of the child at `path`), "cat" or "add"."""
+    """`op` is input, inputs (a list), list, call (of the child at `path`), cat or add."""
 
     op: str
     inputs: "tuple[Node, ...]" = ()
@@ -45,7 +45,7 @@ class Trace:
         return [*rows, self.result.index]
 
 
-class _Inputs(list):  # type: ignore[type-arg]
+class _Inputs(list):
     """A list argument that only torch.cat may open, so that the trace holds for any length."""
 
     def _refuse(self, *_: Any) -> Any:
@@ -104,7 +104,9 @@ class _Recorder(TorchFunctionMode):
 def _with_stubs(block: nn.Module, recorder: _Recorder, opened: Path, path: Path = ()) -> nn.Module:
     twin = stand_in(block)
     for name, child in twin._modules.items():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict) or (child is not None and (name,) == opened):
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or (
+            child is not None and (name,) == opened
+        ):
             twin._modules[name] = _with_stubs(child, recorder, (), (*path, name))
         elif child is not None:
             stub = twin._modules[name] = stand_in(child)
@@ -112,7 +114,9 @@ def _with_stubs(block: nn.Module, recorder: _Recorder, opened: Path, path: Path 
     return twin
 
 
-def _trace_once(block: nn.Module, method: Callable[..., Any], argument: str, opened: Path, training: bool) -> Trace:
+def _trace_once(
+    block: nn.Module, method: Callable[..., Any], argument: str, opened: Path, training: bool
+) -> Trace:
     recorder, dice = _Recorder(), random.getstate()
     twin = _with_stubs(block, recorder, opened)
     twin.training = training
@@ -123,7 +127,9 @@ def _trace_once(block: nn.Module, method: Callable[..., Any], argument: str, ope
     except Refusal:
         raise
     except Exception as error:  # the user's code, run on tokens
-        raise Refusal(f"its forward could not be traced ({type(error).__name__}: {error})") from None
+        raise Refusal(
+            f"its forward could not be traced ({type(error).__name__}: {error})"
+        ) from None
     if random.getstate() != dice:
         random.setstate(dice)
         raise Refusal("its forward draws random numbers")
@@ -134,7 +140,9 @@ def _trace_once(block: nn.Module, method: Callable[..., Any], argument: str, ope
     return recorder.trace
 
 
-def trace(block: nn.Module, method: Callable[..., Any], argument: str = "input", opened: Path = ()) -> Trace:
+def trace(
+    block: nn.Module, method: Callable[..., Any], argument: str = "input", opened: Path = ()
+) -> Trace:
     """Traces `method(block, x)`, where x is one tensor ("input") or a list ("inputs").
 
     `opened` names a Sequential whose members the forward calls one by one.

@@ -1,4 +1,4 @@
-"""Every declared case, under the name that filters match: op/conv/stem-6x6, layer/c3, model/yolov7."""
+"""Every declared case, under the name that filters match, such as op/conv/stem-6x6."""
 
 from collections.abc import Sequence
 from dataclasses import replace

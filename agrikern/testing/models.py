@@ -1,7 +1,7 @@
 """The parity rule for a whole model.
 
-Rounding differences grow through a deep net with batch statistics, so the rule applies to each block
-alone, on the input that plain PyTorch gives it. The whole model's eval output is checked besides.
+Rounding differences grow through a deep net with batch statistics, so the rule applies to each
+block alone, on the input that plain PyTorch gives it. The whole eval output is checked besides.
 """
 
 import copy
@@ -34,7 +34,7 @@ def _blocks(model: nn.Module) -> list[str]:
 
 
 def _block_inputs(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> dict[str, Any]:
-    twin, seen = setting.module(model), {}
+    twin, seen = setting.module(model), dict[str, Any]()
     for name in _blocks(model):
 
         def keep(_: nn.Module, args: Any, name: str = name) -> None:
@@ -84,7 +84,9 @@ def assert_parity(model: nn.Module, example: Any, dtype: torch.dtype = torch.flo
     """
     check_model(model)
     if isinstance(model, Frozen):
-        raise TypeError("model must be the original, not a frozen one; its frozen form is checked too")
+        raise TypeError(
+            "model must be the original, not a frozen one; its frozen form is checked too"
+        )
     if not (tensors := parity.float_tensors(example)):
         raise TypeError(f"example must be the model's input tensor, got {type(example).__name__}")
     device = next(model.parameters(), tensors[0]).device
@@ -96,4 +98,6 @@ def assert_parity(model: nn.Module, example: Any, dtype: torch.dtype = torch.flo
                 if failure := next((f for f in verdict.findings if f.share > 1), None):
                     raise AssertionError(f"in {mode}, {failure}")
     if all(choice.side == "reference" for choice in choices):
-        raise AssertionError(f"no fused kernel ran, so nothing was checked:\n{explain(twin, example)}")
+        raise AssertionError(
+            f"no fused kernel ran, so nothing was checked:\n{explain(twin, example)}"
+        )

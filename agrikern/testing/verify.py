@@ -38,7 +38,9 @@ def targets() -> list[Target]:
     if torch.cuda.is_available():
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         dtypes = [dtype for dtype in GPU_DTYPES if has_bfloat16 or dtype is not torch.bfloat16]
-        found.append(Target("gpu", "gpu", torch.device("cuda", torch.cuda.current_device()), dtypes))
+        found.append(
+            Target("gpu", "gpu", torch.device("cuda", torch.cuda.current_device()), dtypes)
+        )
     return found
 
 
@@ -81,13 +83,19 @@ def plan(cases: Sequence[Case], on: Sequence[Target]) -> list[Check]:
 def run(check: Check) -> Outcome:
     start = time.perf_counter()
 
-    def outcome(status: Literal["passed", "failed", "skipped"], detail: str, share: float | None = None) -> Outcome:
-        return Outcome(check.case.name, check.variant, status, detail, share, time.perf_counter() - start)
+    def outcome(
+        status: Literal["passed", "failed", "skipped"], detail: str, share: float | None = None
+    ) -> Outcome:
+        return Outcome(
+            check.case.name, check.variant, status, detail, share, time.perf_counter() - start
+        )
 
     rule = check_blocks if is_model(check.case) else parity.check
     try:
         with check.target.active(), record_choices() as choices:
-            verdict = rule(*check.case.build(), Setting(check.target.device, check.dtype, check.mode))
+            verdict = rule(
+                *check.case.build(), Setting(check.target.device, check.dtype, check.mode)
+            )
     except Exception as error:  # one broken kernel must not hide the state of the others
         return outcome("failed", f"{type(error).__name__}: {error}")
     if not verdict.passed:

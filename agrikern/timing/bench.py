@@ -48,7 +48,7 @@ class Measurement:
         return self.best(PYTORCH) / self.best(OURS)
 
 
-def _verdict(work: Workload) -> Verdict:
+def check_parity(work: Workload) -> Verdict:
     if not work.is_model:
         return parity.check(work.module, work.inputs, work.setting)
     corners = [image[:2, :, :PARITY_SIDE, :PARITY_SIDE] for image in work.inputs]
@@ -59,9 +59,15 @@ def _floor(work: Workload) -> float:
     """Direct convolution's FLOPs, and each input, weight and output moved once per direction."""
     module, setting = work.baseline(channels_last=False), work.setting
     inputs = setting.inputs(work.inputs, channels_last=False)
-    with use_backend("reference"), setting.forward_pass(), FlopCounterMode(display=False) as counter:
+    with (
+        use_backend("reference"),
+        setting.forward_pass(),
+        FlopCounterMode(display=False) as counter,
+    ):
         outputs = module(*inputs)
-    moved = sum(x.nbytes for x in parity.float_tensors((inputs, outputs, list(module.parameters()))))
+    moved = sum(
+        x.nbytes for x in parity.float_tensors((inputs, outputs, list(module.parameters())))
+    )
     passes = (1, 1) if setting.mode == "inference" else (3, 2)
     ceilings = clock.ceilings(setting.device, setting.dtype)
     return ceilings.floor(passes[0] * counter.get_total_flops(), passes[1] * moved)
@@ -71,7 +77,7 @@ def measure(case: Case, setting: Setting, options: Options) -> Measurement:
     work = Workload(*case.build(options.batch_size), setting, is_model(case))
     label = case.name, setting.mode, len(parity.float_tensors(work.inputs)[0])
     with strict(), record_choices() as choices:
-        verdict = _verdict(work)
+        verdict = check_parity(work)
     if not verdict.passed:
         return Measurement(*label, str(verdict.worst), passed=False)
     if not choices:
@@ -82,7 +88,9 @@ def measure(case: Case, setting: Setting, options: Options) -> Measurement:
         seconds = clock.medians(runs, setting.device, options.seconds)
         ours = min((name for name in OURS if name in runs), key=seconds.__getitem__)
         compared = {"eager": runs["eager"], "ours": runs[ours]}
-        peaks = {name: clock.peak_bytes(run, setting.device) / 1e6 for name, run in compared.items()}
+        peaks = {
+            name: clock.peak_bytes(run, setting.device) / 1e6 for name, run in compared.items()
+        }
         floor = 1e3 * _floor(work)
     milliseconds = {name: 1e3 * value for name, value in seconds.items()}
     return Measurement(*label, str(verdict.worst), True, milliseconds, floor, peaks)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +16,9 @@ from agrikern.runtime import native
 Run = Callable[[], Any]
 
 MIN_ROUNDS = 5
-SAMPLE_SECONDS = 0.02  # a sample repeats a short call, so that one rival's caches cannot tax the next
+SAMPLE_SECONDS = (
+    0.02  # a sample repeats a short call, so that one rival's caches cannot tax the next
+)
 
 
 def _seconds(run: Run, device: torch.device, calls: int = 1) -> float:
@@ -52,6 +55,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
     native.release_scratch()  # so that it is counted
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
@@ -77,6 +81,11 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     x, weight = (t.contiguous(memory_format=torch.channels_last) for t in (x, weight))
     source = torch.rand(1 << 26, device=device)
     target = torch.empty_like(source)
-    runs = {"conv": lambda: F.conv2d(x, weight, padding=1), "copy": lambda: torch.neg(source, out=target)}
+    runs = {
+        "conv": lambda: F.conv2d(x, weight, padding=1),
+        "copy": lambda: torch.neg(source, out=target),
+    }
     seconds = medians(runs, device, budget=0.3)
-    return Ceilings(2 * 9 * channels * x.numel() / seconds["conv"], 2 * source.nbytes / seconds["copy"])
+    return Ceilings(
+        2 * 9 * channels * x.numel() / seconds["conv"], 2 * source.nbytes / seconds["copy"]
+    )

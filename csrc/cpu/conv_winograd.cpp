@@ -1,6 +1,7 @@
 // 3×3 convolution in the Winograd domain. A task transforms a block of 4×4 output tiles, runs one
 // small GEMM per point and panel, and transforms back through the epilogue:
-//   inputs [point][tile][in channel] · filter [point][in channel][kPanel] = sums [point][tile][kPanel]
+//   inputs [point][tile][in channel] · filter [point][in channel][kPanel] = sums
+//   [point][tile][kPanel]
 #include "conv.h"
 #include "winograd.h"
 
@@ -10,7 +11,9 @@ namespace {
 constexpr int kFilterPlanes = kFilterPoints * kFilterPoints;
 
 // An odd number of cache lines, so that a transform's strided accesses spread over the L1 sets.
-constexpr Index plane_pitch(Index floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
+constexpr Index plane_pitch(Index floats) {
+  return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
+}
 
 // Planes of equal size, one per point.
 struct Planes {
@@ -36,7 +39,8 @@ void transform_filter(const Conv& conv, Index panel, Index first, Index channels
   const float* from = conv.panel(panel) + first * kPanel;
   for (Index offset = 0; offset < channels * kPanel; offset += kLanes)
     transform_2d<3, kFilterPoints, F::filter>(
-        [&](int i, int j) AGRIKERN_LAMBDA { return load(from + (i * 3 + j) * tap_stride + offset); },
+        [&](int i, int j)
+            AGRIKERN_LAMBDA { return load(from + (i * 3 + j) * tap_stride + offset); },
         [&](int i, int j, Vec v) AGRIKERN_LAMBDA { store(to[i * kFilterPoints + j] + offset, v); });
 }
 
@@ -74,7 +78,8 @@ void transform_output(const Conv& conv, const Epilogue<Act>& epilogue, Tile tile
         [&](int i, int j, Vec v) AGRIKERN_LAMBDA { store(z[i][j] + c, v); });
   for (int i = 0; i < rows; ++i) {
     const Index p = (tile.image * out.height + tile.y + i) * out.width + tile.x;
-    epilogue.template apply<float>(z[i][0], kSlabChannels, residual, out, p, columns, first, channels);
+    epilogue.template apply<float>(z[i][0], kSlabChannels, residual, out, p, columns, first,
+                                   channels);
   }
 }
 
@@ -110,28 +115,32 @@ void run(Team& team, const Conv& conv) {
   const Index input_pitch = plane_pitch(grid.block_rows() * row);
   const Index filter_pitch = plane_pitch(plan.chunk * kPanel);
   float* zeros = team.take(row);
-  float* filters = team.take(kFilterPlanes * filter_pitch * (plan.shared ? conv.panels() : team.threads));
+  float* filters =
+      team.take(kFilterPlanes * filter_pitch * (plan.shared ? conv.panels() : team.threads));
   const auto inputs = team.take_each(n * n * input_pitch), sums = team.take_each(n * n * sum_pitch);
   const auto filter_of = [&](Index panel, Index worker) {
-    return Planes{filters + (plan.shared ? panel : worker) * kFilterPlanes * filter_pitch, filter_pitch};
+    return Planes{filters + (plan.shared ? panel : worker) * kFilterPlanes * filter_pitch,
+                  filter_pitch};
   };
   std::fill_n(zeros, row, 0.f);
 
   const auto multiply_slab = [&](Index worker, Index rows, Index first_panel, Index end_panel) {
     const Planes input{inputs[worker], input_pitch}, sum{sums[worker], sum_pitch};
     const auto weights = [&](Index panel, int point) {
-      return filter_of(panel, worker)[F::filter_point(point / n) * kFilterPoints + F::filter_point(point % n)];
+      return filter_of(
+          panel, worker)[F::filter_point(point / n) * kFilterPoints + F::filter_point(point % n)];
     };
     for (Index first = 0; first < channels; first += plan.chunk) {
       const Index depth = std::min(plan.chunk, channels - first);
-      if (!plan.shared) transform_filter<F>(conv, first_panel, first, depth, filter_of(first_panel, worker));
+      if (!plan.shared)
+        transform_filter<F>(conv, first_panel, first, depth, filter_of(first_panel, worker));
       for (int point = 0; point < n * n; ++point)
         for (Index panel = first_panel; panel < end_panel; ++panel) {
           const Columns a{input[point] + first, row, depth};
           const float* next = panel + 1 < end_panel ? weights(panel + 1, point)
                                                     : weights(first_panel, (point + 1) % (n * n));
-          multiply({&a, 1, weights(panel, point), sum[point] + (panel - first_panel) * kPanel, sum_row,
-                    rows, conv.columns(panel), first > 0, next, depth * kPanel});
+          multiply({&a, 1, weights(panel, point), sum[point] + (panel - first_panel) * kPanel,
+                    sum_row, rows, conv.columns(panel), first > 0, next, depth * kPanel});
         }
     }
   };
@@ -144,7 +153,8 @@ void run(Team& team, const Conv& conv) {
     team.run(grid.tasks(), [&](Index task, Index worker) {
       const Range block = grid.rows(task), panels = grid.panels(task);
       for (Index t = 0; t < block.size(); ++t)
-        transform_input<F>(conv, {out, block.begin + t}, zeros, {inputs[worker] + t * row, input_pitch});
+        transform_input<F>(conv, {out, block.begin + t}, zeros,
+                           {inputs[worker] + t * row, input_pitch});
       for (Index panel = panels.begin; panel < panels.end; panel += plan.slab) {
         const Index end = std::min(panel + plan.slab, panels.end), first = panel * kPanel;
         multiply_slab(worker, block.size(), panel, end);

@@ -1,5 +1,6 @@
 // The detection head's last step: one read of the conv's output gives the logits in anchor-major
-// order and the decoded rows. With t = σ(logit): xy = (2t − ½ + cell) · stride, wh = (2t)² · anchor.
+// order and the decoded rows. With t = σ(logit): xy = (2t − ½ + cell) · stride, wh = (2t)² ·
+// anchor.
 #include "kernels.h"
 
 namespace agrikern {

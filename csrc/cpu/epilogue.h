@@ -13,14 +13,20 @@ namespace agrikern {
 
 struct Identity {
   template <class V>
-  AGRIKERN_INLINE V operator()(V u) const { return u; }
+  AGRIKERN_INLINE V operator()(V u) const {
+    return u;
+  }
   template <class V>
-  AGRIKERN_INLINE V backward(V, V g) const { return g; }
+  AGRIKERN_INLINE V backward(V, V g) const {
+    return g;
+  }
 };
 
 struct Silu {
   template <class V>
-  AGRIKERN_INLINE V operator()(V u) const { return u / (1.f + exp2(u * -kLog2E)); }
+  AGRIKERN_INLINE V operator()(V u) const {
+    return u / (1.f + exp2(u * -kLog2E));
+  }
   template <class V>
   AGRIKERN_INLINE V backward(V u, V g) const {
     const V s = sigmoid(u);
@@ -30,7 +36,9 @@ struct Silu {
 
 struct Relu {
   template <class V>
-  AGRIKERN_INLINE V operator()(V u) const { return backward(u, u); }
+  AGRIKERN_INLINE V operator()(V u) const {
+    return backward(u, u);
+  }
   template <class V>
   AGRIKERN_INLINE V backward(V u, V g) const {
     return each([](Vec u, Vec g) AGRIKERN_LAMBDA { return u <= 0.f ? Vec{} : g; }, u, g);
@@ -40,10 +48,13 @@ struct Relu {
 struct LeakyRelu {
   float slope;
   template <class V>
-  AGRIKERN_INLINE V operator()(V u) const { return backward(u, u); }
+  AGRIKERN_INLINE V operator()(V u) const {
+    return backward(u, u);
+  }
   template <class V>
   AGRIKERN_INLINE V backward(V u, V g) const {
-    return each([](Vec u, Vec g, Vec slope) AGRIKERN_LAMBDA { return u > 0.f ? g : g * slope; }, u, g, slope);
+    return each([](Vec u, Vec g, Vec slope) AGRIKERN_LAMBDA { return u > 0.f ? g : g * slope; }, u,
+                g, slope);
   }
 };
 
@@ -64,18 +75,21 @@ struct Epilogue {
 
   // `count` is that of the load that gave z.
   template <class V, class Count>
-  AGRIKERN_INLINE V centered(V z, Index c, Count count) const { return z - load(center + c, count); }
+  AGRIKERN_INLINE V centered(V z, Index c, Count count) const {
+    return z - load(center + c, count);
+  }
   // Subtracting first keeps the precision of a channel whose mean dwarfs its spread.
   template <class V, class Count>
   AGRIKERN_INLINE V affine(V z, Index c, Count count) const {
     return centered(z, c, count) * load(scale + c, count) + load(shift + c, count);
   }
 
-  // Finishes channels [first, first + channels) of `count` pixels from `pixel` on. `z` points to the
-  // first of those values, and may lie in `out`.
+  // Finishes channels [first, first + channels) of `count` pixels from `pixel` on. `z` points to
+  // the first of those values, and may lie in `out`.
   template <class T>
-  __attribute__((noinline)) void apply(const T* z, Index z_stride, const Map residual, const Map out,
-                                       Index pixel, Index count, Index first, Index channels) const {
+  __attribute__((noinline)) void apply(const T* z, Index z_stride, const Map residual,
+                                       const Map out, Index pixel, Index count, Index first,
+                                       Index channels) const {
     const Epilogue local{center + first, scale + first, shift + first, act};
     for (Index p = pixel; p < pixel + count; ++p, z += z_stride) {
       const T* add = residual ? residual.at<T>(p) + first : nullptr;
@@ -97,7 +111,8 @@ void with_epilogue(Team& team, const EpilogueArgs& args, Index channels, Body&& 
   std::fill_n(center, 3 * padded, 0.f);
   if (args.mean) std::copy_n(args.mean, channels, center);
   if (args.bias) std::copy_n(args.bias, channels, shift);
-  for (Index c = 0; c < channels; ++c) scale[c] = (args.weight ? args.weight[c] : 1.f) * args.rstd(c);
+  for (Index c = 0; c < channels; ++c)
+    scale[c] = (args.weight ? args.weight[c] : 1.f) * args.rstd(c);
 
   const auto with = [&](auto act) { body(Epilogue<decltype(act)>{center, scale, shift, act}); };
   switch (args.activation) {

@@ -29,7 +29,7 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
       for (int r = 0; r < Rows; ++r) {
         const Vec value = splat(a[r][k]);
         AGRIKERN_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] += value * weights[v];
+        for (int v = 0; v < Vectors; ++v) multiply_add(sums[r][v], value, weights[v]);
       }
     };
     Index left = part->depth;

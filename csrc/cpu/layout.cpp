@@ -29,22 +29,25 @@ void for_each_block(Team& team, const Map& map, Body body) {
 }  // namespace
 
 void planes_to_map(Team& team, const void* planes, Map out) {
-  for_each_block(team, out, [=](auto zero, Index offset, Index p, Index c, int pixels,
-                                int channels) AGRIKERN_LAMBDA {
-    using T = decltype(zero);
-    transpose(static_cast<const T*>(planes) + offset, out.height * out.width, channels, pixels,
-              [&](int j, Vec v) AGRIKERN_LAMBDA { store(out.at<T>(p + j) + c, v, channels); });
-  });
+  for_each_block(
+      team, out,
+      [=](auto zero, Index offset, Index p, Index c, int pixels, int channels) AGRIKERN_LAMBDA {
+        using T = decltype(zero);
+        transpose(static_cast<const T*>(planes) + offset, out.height * out.width, channels, pixels,
+                  [&](int j, Vec v) AGRIKERN_LAMBDA { store(out.at<T>(p + j) + c, v, channels); });
+      });
 }
 
 void map_to_planes(Team& team, Map x, void* planes) {
-  for_each_block(team, x, [=](auto zero, Index offset, Index p, Index c, int pixels,
-                              int channels) AGRIKERN_LAMBDA {
-    using T = decltype(zero);
-    T* to = static_cast<T*>(planes) + offset;
-    transpose(x.at<T>(p) + c, x.stride, pixels, channels,
-              [&](int j, Vec v) AGRIKERN_LAMBDA { store(to + j * x.height * x.width, v, pixels); });
-  });
+  for_each_block(
+      team, x,
+      [=](auto zero, Index offset, Index p, Index c, int pixels, int channels) AGRIKERN_LAMBDA {
+        using T = decltype(zero);
+        T* to = static_cast<T*>(planes) + offset;
+        transpose(x.at<T>(p) + c, x.stride, pixels, channels, [&](int j, Vec v) AGRIKERN_LAMBDA {
+          store(to + j * x.height * x.width, v, pixels);
+        });
+      });
 }
 
 }  // namespace agrikern

@@ -7,7 +7,8 @@ namespace agrikern {
 
 enum class DType { kFloat32, kBFloat16 };
 
-// Pixels are evenly spaced, `stride` elements apart, so a map may be a channel slice of a wider one.
+// Pixels are evenly spaced, `stride` elements apart, so a map may be a channel slice of a wider
+// one.
 struct Map {
   void* data = nullptr;
   DType dtype = DType::kFloat32;

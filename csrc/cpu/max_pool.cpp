@@ -36,21 +36,22 @@ void for_each_window(Team& team, const Map x, Body body) {
 }  // namespace
 
 void max_pool_forward(Team& team, Map x, Map out) {
-  for_each_window(team, x, [=](auto zero, Index p, const Index*, Index c, int count, Vec best,
-                               Ints) AGRIKERN_LAMBDA {
-    store(out.at<decltype(zero)>(p) + c, best, count);
-  });
+  for_each_window(team, x,
+                  [=](auto zero, Index p, const Index*, Index c, int count, Vec best, Ints)
+                      AGRIKERN_LAMBDA { store(out.at<decltype(zero)>(p) + c, best, count); });
 }
 
 // The last row or column of an odd map is in no window, and is left as it is.
 void max_pool_backward(Team& team, Map grad, Map x, Map grad_x) {
-  for_each_window(team, x, [=](auto zero, Index p, const Index* window, Index c, int count, Vec,
-                               Ints winner) AGRIKERN_LAMBDA {
-    using T = decltype(zero);
-    const Vec g = load(grad.at<T>(p) + c, count);
-    AGRIKERN_UNROLL
-    for (int i = 0; i < 4; ++i) store(grad_x.at<T>(window[i]) + c, winner == i ? g : Vec{}, count);
-  });
+  for_each_window(team, x,
+                  [=](auto zero, Index p, const Index* window, Index c, int count, Vec, Ints winner)
+                      AGRIKERN_LAMBDA {
+                        using T = decltype(zero);
+                        const Vec g = load(grad.at<T>(p) + c, count);
+                        AGRIKERN_UNROLL
+                        for (int i = 0; i < 4; ++i)
+                          store(grad_x.at<T>(window[i]) + c, winner == i ? g : Vec{}, count);
+                      });
 }
 
 }  // namespace agrikern

@@ -34,7 +34,8 @@ template <class Struct, class... Fields>
 struct TupleWire {
   using Type = std::tuple<typename Wire<Fields>::Type...>;
   static Struct read(const Type& tuple) {
-    return std::apply([](const auto&... field) { return Struct{Wire<Fields>::read(field)...}; }, tuple);
+    return std::apply([](const auto&... field) { return Struct{Wire<Fields>::read(field)...}; },
+                      tuple);
   }
 };
 
@@ -42,7 +43,8 @@ using Floats = const float*;
 template <>
 struct Wire<Map> : TupleWire<Map, void*, DType, Index, Index, Index, Index, Index> {};
 template <>
-struct Wire<EpilogueArgs> : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int, float> {};
+struct Wire<EpilogueArgs>
+    : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int, float> {};
 template <>
 struct Wire<Filter>
     : TupleWire<Filter, Floats, Index, Index, Index, Index, Index, Index, Index, Index, bool> {};

@@ -41,24 +41,25 @@ template <class T>
 void statistics_of(Team& team, const Map z, float* statistics) {
   // Squares are taken about a value of the chunk, so a large mean does not cancel the variance.
   // The totals are about the map's first pixel, in fp64.
-  const double* totals = reduce(team, z, [=](Index begin, Index end, Index c, auto count,
-                                             double* total, Index pitch) AGRIKERN_LAMBDA {
-    const auto pivot = load(z.at<T>(begin) + c, count);
-    std::decay_t<decltype(pivot)> sum{}, squares{};
-    for (Index p = begin + 1; p < end; ++p) {
-      const auto d = load(z.at<T>(p) + c, count) - pivot;
-      sum = sum + d;
-      squares = squares + d * d;
-    }
-    const auto origins = lanes_of(load(z.at<T>(0) + c, count)), pivots = lanes_of(pivot);
-    const auto sums = lanes_of(sum), square_sums = lanes_of(squares);
-    const double n = end - begin;
-    for (size_t i = 0; i < sums.size(); ++i) {
-      const double offset = double(pivots[i]) - origins[i];
-      total[i] += sums[i] + n * offset;
-      total[pitch + i] += square_sums[i] + offset * (2. * sums[i] + n * offset);
-    }
-  });
+  const double* totals = reduce(
+      team, z,
+      [=](Index begin, Index end, Index c, auto count, double* total, Index pitch) AGRIKERN_LAMBDA {
+        const auto pivot = load(z.at<T>(begin) + c, count);
+        std::decay_t<decltype(pivot)> sum{}, squares{};
+        for (Index p = begin + 1; p < end; ++p) {
+          const auto d = load(z.at<T>(p) + c, count) - pivot;
+          sum = sum + d;
+          squares = squares + d * d;
+        }
+        const auto origins = lanes_of(load(z.at<T>(0) + c, count)), pivots = lanes_of(pivot);
+        const auto sums = lanes_of(sum), square_sums = lanes_of(squares);
+        const double n = end - begin;
+        for (size_t i = 0; i < sums.size(); ++i) {
+          const double offset = double(pivots[i]) - origins[i];
+          total[i] += sums[i] + n * offset;
+          total[pitch + i] += square_sums[i] + offset * (2. * sums[i] + n * offset);
+        }
+      });
   const Index channels = z.channels, pitch = round_up(channels, kLanes);
   const double n = z.pixels();
   for (Index c = 0; c < channels; ++c) {
@@ -83,20 +84,23 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
 
   const auto read = [=](Index p, Index c, auto count) AGRIKERN_LAMBDA {
     const auto value = load(z.at<T>(p) + c, count);
-    const auto g = epilogue.act.backward(epilogue.affine(value, c, count), load(grad.at<T>(p) + c, count));
+    const auto g =
+        epilogue.act.backward(epilogue.affine(value, c, count), load(grad.at<T>(p) + c, count));
     return std::pair(g, epilogue.centered(value, c, count));
   };
-  const double* totals = reduce(team, z, [=](Index begin, Index end, Index c, auto count,
-                                             double* total, Index) AGRIKERN_LAMBDA {
-    decltype(load(mean_g, count)) sum{}, moment{};
-    for (Index p = begin; p < end; ++p) {
-      const auto [g, centered] = read(p, c, count);
-      sum = sum + g;
-      moment = moment + g * centered;
-    }
-    const auto moments = lanes_of(moment), plain = lanes_of(sum);
-    for (size_t i = 0; i < plain.size(); ++i) total[i] += moments[i], total[pitch + i] += plain[i];
-  });
+  const double* totals = reduce(
+      team, z,
+      [=](Index begin, Index end, Index c, auto count, double* total, Index) AGRIKERN_LAMBDA {
+        decltype(load(mean_g, count)) sum{}, moment{};
+        for (Index p = begin; p < end; ++p) {
+          const auto [g, centered] = read(p, c, count);
+          sum = sum + g;
+          moment = moment + g * centered;
+        }
+        const auto moments = lanes_of(moment), plain = lanes_of(sum);
+        for (size_t i = 0; i < plain.size(); ++i)
+          total[i] += moments[i], total[pitch + i] += plain[i];
+      });
   for (Index c = 0; c < channels; ++c) {
     sums[c] = totals[c] * args.rstd(c);
     sums[channels + c] = totals[pitch + c];
@@ -109,7 +113,8 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
     for (Index p = range.begin; p < range.end; ++p)
       for_each_quad(channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
         const auto [g, centered] = read(p, c, count);
-        const auto dz = load(epilogue.scale + c, count) * (g - load(mean_g + c, count) - centered * load(slope + c, count));
+        const auto dz = load(epilogue.scale + c, count) *
+                        (g - load(mean_g + c, count) - centered * load(slope + c, count));
         store(grad_z.at<T>(p) + c, dz, count);
       });
   });
@@ -125,7 +130,8 @@ void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map ou
   with_dtype(z.dtype, [&](auto zero) {
     with_epilogue(team, args, z.channels, [&](auto epilogue) {
       team.split(z.pixels(), z.channels, [&](Range range) {
-        epilogue.apply(z.at<decltype(zero)>(range.begin), z.stride, residual, out, range.begin, range.size(), 0, z.channels);
+        epilogue.apply(z.at<decltype(zero)>(range.begin), z.stride, residual, out, range.begin,
+                       range.size(), 0, z.channels);
       });
     });
   });

@@ -15,7 +15,8 @@ struct Axis {
 template <class Put>
 AGRIKERN_INLINE void pool(const Vec* plane, Axis axis, Index radius, Put&& put) {
   for (Index i = 0; i < axis.length; ++i) {
-    const Index first = std::max<Index>(i - radius, 0), last = std::min(i + radius, axis.length - 1);
+    const Index first = std::max<Index>(i - radius, 0),
+                last = std::min(i + radius, axis.length - 1);
     for (Index line = 0; line < axis.lines; ++line) {
       const Vec* values = plane + line * axis.line_step;
       Vec best = values[first * axis.step];
@@ -32,9 +33,11 @@ AGRIKERN_INLINE void pool(const Vec* plane, Axis axis, Index radius, Put&& put) 
 
 // The gradient of `pool`, as a gather: calls put(pixel, sum over the windows that it won).
 template <class Put>
-AGRIKERN_INLINE void unpool(const Vec* grad, const Ints* winners, Axis axis, Index radius, Put&& put) {
+AGRIKERN_INLINE void unpool(const Vec* grad, const Ints* winners, Axis axis, Index radius,
+                            Put&& put) {
   for (Index i = 0; i < axis.length; ++i) {
-    const Index first = std::max<Index>(i - radius, 0), last = std::min(i + radius, axis.length - 1);
+    const Index first = std::max<Index>(i - radius, 0),
+                last = std::min(i + radius, axis.length - 1);
     for (Index line = 0; line < axis.lines; ++line) {
       Vec sum{};
       for (Index j = first; j <= last; ++j) {
@@ -78,7 +81,8 @@ void for_each_slice(Team& team, const Map& x, int planes, Body&& body) {
       for (Index i = range.begin; i < range.end; ++i) {
         const Index c = i % vectors * kLanes;
         const int count = std::min<Index>(kLanes, x.channels - c);
-        body(Slice<decltype(zero)>{area, i / vectors * area, c, count, rows, columns}, scratch[worker]);
+        body(Slice<decltype(zero)>{area, i / vectors * area, c, count, rows, columns},
+             scratch[worker]);
       }
     });
   });
@@ -111,16 +115,17 @@ void pyramid_pool_backward(Team& team, Map grad, Map x, Map out, std::vector<Ind
     std::fill_n(total, slice.area, Vec{});
     for (Index level = radii.size(); level-- > 0;) {
       const Index radius = radii[level];
-      cascade && level ? slice.read(out, (level - 1) * x.channels, plane) : slice.read(x, 0, plane);
-      pool(plane, slice.rows, radius, [&](Index p, Vec best, Ints winner) {
-        half[p] = best, row_winners[p] = winner;
-      });
-      pool(half, slice.columns, radius, [&](Index p, Vec, Ints winner) { column_winners[p] = winner; });
+      cascade&& level ? slice.read(out, (level - 1) * x.channels, plane) : slice.read(x, 0, plane);
+      pool(plane, slice.rows, radius,
+           [&](Index p, Vec best, Ints winner) { half[p] = best, row_winners[p] = winner; });
+      pool(half, slice.columns, radius,
+           [&](Index p, Vec, Ints winner) { column_winners[p] = winner; });
 
       slice.read(grad, level * x.channels, plane);
       if (cascade)  // `total` is the gradient that the next level sent to this one's output
         for (Index p = 0; p < slice.area; ++p) plane[p] += std::exchange(total[p], Vec{});
-      unpool(plane, column_winners, slice.columns, radius, [&](Index p, Vec sum) { half[p] = sum; });
+      unpool(plane, column_winners, slice.columns, radius,
+             [&](Index p, Vec sum) { half[p] = sum; });
       unpool(half, row_winners, slice.rows, radius, [&](Index p, Vec sum) { total[p] += sum; });
     }
     for (Index p = 0; p < slice.area; ++p) slice.put(grad_x, 0, p, total[p]);

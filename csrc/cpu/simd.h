@@ -12,8 +12,12 @@
 #include <immintrin.h>
 #endif
 
-#define AGRIKERN_INLINE inline __attribute__((always_inline))
+#if defined(__OPTIMIZE__)
 #define AGRIKERN_LAMBDA __attribute__((always_inline))
+#else  // a sanitizer build compiles many times faster without it
+#define AGRIKERN_LAMBDA
+#endif
+#define AGRIKERN_INLINE inline AGRIKERN_LAMBDA
 #define AGRIKERN_UNROLL _Pragma("GCC unroll 16")
 
 namespace agrikern {
@@ -54,6 +58,16 @@ AGRIKERN_INLINE T* opaque(T* pointer) {
 }
 
 AGRIKERN_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// sum += a · b, in place. Left to itself, GCC moves accumulators between registers, and spills
+// them.
+AGRIKERN_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
+#if defined(__FMA__) && !defined(AGRIKERN_WIDE)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
 
 template <int... I>
 constexpr Ints lane_numbers(std::integer_sequence<int, I...>) {
@@ -149,7 +163,8 @@ template <class T, class Put>
 AGRIKERN_INLINE void transpose(const T* from, Index row_stride, int rows, int columns, Put&& put) {
   Vec block[kLanes];
   AGRIKERN_UNROLL
-  for (int r = 0; r < kLanes; ++r) block[r] = r < rows ? load(from + r * row_stride, columns) : Vec{};
+  for (int r = 0; r < kLanes; ++r)
+    block[r] = r < rows ? load(from + r * row_stride, columns) : Vec{};
   swap_blocks<kLanes / 2>(block, kEachLane);
   AGRIKERN_UNROLL
   for (int j = 0; j < kLanes; ++j)

@@ -1,5 +1,5 @@
-// Stride-1 max pools of one map, side by side. A block holds N channels of one whole image in shared
-// memory. Each pool runs along rows and then along columns; taking the first maximum in both
+// Stride-1 max pools of one map, side by side. A block holds N channels of one whole image in
+// shared memory. Each pool runs along rows and then along columns; taking the first maximum in both
 // passes picks the first in row-major order, as PyTorch does.
 #include "common.cuh"
 
@@ -37,7 +37,9 @@ struct Plane {
   }
 
   __device__ Window row(int p, int radius) const { return Window(p % width, width, 1, radius); }
-  __device__ Window column(int p, int radius) const { return Window(p / width, height, width, radius); }
+  __device__ Window column(int p, int radius) const {
+    return Window(p / width, height, width, radius);
+  }
 
   // A thread has the same pixels in every call, so only reading a neighbour needs a barrier.
   template <class Body>
@@ -148,9 +150,13 @@ __global__ void pyramid_pool_backward(const PyramidArgs args) {
       values[p] = grad;
     });
     __syncthreads();
-    plane.each([&](int p) { half[p] = plane.unpool(values, column_winners, p, plane.column(p, radius), {}); });
+    plane.each([&](int p) {
+      half[p] = plane.unpool(values, column_winners, p, plane.column(p, radius), {});
+    });
     __syncthreads();
-    plane.each([&](int p) { total[p] = plane.unpool(half, row_winners, p, plane.row(p, radius), total[p]); });
+    plane.each([&](int p) {
+      total[p] = plane.unpool(half, row_winners, p, plane.row(p, radius), total[p]);
+    });
   }
   plane.each([&](int p) { args.grad_x.store<T, N>(plane.origin + p, plane.channel, total[p]); });
 }

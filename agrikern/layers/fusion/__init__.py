@@ -1,7 +1,7 @@
 """A block's fused forward, as steps over its live children.
 
-A layer or a matcher describes a block with the combinators here. The description is rebuilt on every
-call, so it always has the block's present children, weights, modes and hooks.
+A layer or a matcher describes a block with the combinators here. The description is rebuilt on
+every call, so it always has the block's present children, weights, modes and hooks.
 """
 
 from agrikern.layers.fusion.flow import Feature, Refusal, Step

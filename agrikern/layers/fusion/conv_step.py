@@ -1,6 +1,7 @@
 """The steps with an epilogue: conv-BN-activation, and BN-activation alone."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,18 +39,13 @@ class ConvStep(Step):
     kind = "conv"
 
     @classmethod
-    def of(cls, conv: nn.Module) -> "ConvStep | None":
+    def of(cls, conv: Any) -> "ConvStep | None":
         if not is_stock(conv, nn.Conv2d):
             return None
-        state, parameters = conv.__dict__, conv._parameters
-        if state["padding_mode"] != "zeros" or isinstance(state["padding"], str):
+        if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
             return None
-        if (weight := parameters.get("weight")) is None or "bias" not in parameters:
-            weight, bias = conv.weight, conv.bias  # type: ignore[assignment]  # a DataParallel replica
-        else:
-            bias = parameters["bias"]
-        geometry = Geometry.of(state["stride"], state["padding"], state["dilation"], state["groups"])
-        return cls(Filter(weight), bias, geometry)  # type: ignore[arg-type]
+        geometry = Geometry.of(conv.stride, conv.padding, conv.dilation, conv.groups)
+        return cls(Filter(conv.weight), conv.bias, geometry)
 
     def __call__(self, x: Feature) -> Feature:
         return self._run(x, None)
@@ -66,13 +62,15 @@ class ConvStep(Step):
         return x.with_map(convolve(x.sources, self.filter, self.bias, *options))
 
     def folded(self) -> "ConvStep":
-        """With running statistics merged into the weight and the bias, computed in fp32 or better."""
+        """With running statistics merged into the weight and the bias, in fp32 or better."""
         norm, weight = self.norm, self.filter.weight
         if norm is None or norm.uses_batch_statistics:
             return self
         scale, shift = affine(norm, torch.promote_types(weight.dtype, torch.float32))
         bias = shift if self.bias is None else shift + scale * self.bias
-        return replace(self, filter=Filter(weight * scale[:, None, None, None]), bias=bias, norm=None)
+        return replace(
+            self, filter=Filter(weight * scale[:, None, None, None]), bias=bias, norm=None
+        )
 
     def frozen(self, dtype: torch.dtype) -> "ConvStep":
         step = self.folded()
@@ -116,9 +114,13 @@ def merge(branches: list[Step]) -> ConvStep | None:
     bias = weight.new_zeros(out_channels)
     for conv in convs:
         part = conv.filter.weight
-        top, left = (wide - own for wide, own in zip(geometry.padding, conv.geometry.padding, strict=True))
+        top, left = (
+            wide - own for wide, own in zip(geometry.padding, conv.geometry.padding, strict=True)
+        )
         shape = (*part.shape[:2], part.shape[2] + 2 * top, part.shape[3] + 2 * left)
-        aligned = conv.geometry._replace(padding=geometry.padding) == geometry._replace(dilation=(1, 1))
+        aligned = conv.geometry._replace(padding=geometry.padding) == geometry._replace(
+            dilation=(1, 1)
+        )
         linear = conv.norm is None and conv.activation == IDENTITY
         if not (linear and aligned and min(top, left) >= 0 and shape == weight.shape):
             return None

@@ -31,7 +31,7 @@ def is_observed(module: nn.Module) -> bool:
     )
 
 
-def is_stock(module: nn.Module | None, kind: type) -> bool:
+def is_stock(module: Any, kind: type) -> bool:
     """Whether a module is exactly this torch.nn class, so that a kernel may stand in for it."""
     return type(module) is kind and not is_observed(module) and "forward" not in module.__dict__
 

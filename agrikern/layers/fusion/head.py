@@ -15,10 +15,14 @@ from agrikern.ops.decode.reference import anchor_major
 from agrikern.runtime.backend import autocast_dtype
 
 
-def fold_implicit(weight: Tensor, bias: Tensor | None, add: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+def fold_implicit(
+    weight: Tensor, bias: Tensor | None, add: Tensor, scale: Tensor
+) -> tuple[Tensor, Tensor]:
     """scale ⊙ (W(x + add) + b) = (scale ⊙ W)x + scale ⊙ (b + W·add), for a 1×1 conv."""
     shift = (weight * add).sum((1, 2, 3))
-    return weight * scale.view(-1, 1, 1, 1), scale.flatten() * (shift if bias is None else shift + bias)
+    return weight * scale.view(-1, 1, 1, 1), scale.flatten() * (
+        shift if bias is None else shift + bias
+    )
 
 
 @dataclass(slots=True)
@@ -31,7 +35,7 @@ class Head(Step):
 
     @classmethod
     def of(cls, head: Any, implicit: bool, saved_anchor_grid: bool) -> "Head":
-        """`saved_anchor_grid`: decode with YOLOv7's buffer in pixels, not with `anchors` in cells."""
+        """`saved_anchor_grid`: decode with YOLOv7's buffer in pixels, not with `anchors`."""
         convs = []
         for level, module in enumerate(head.m):
             conv = ConvStep.of(module)
@@ -41,7 +45,9 @@ class Head(Step):
                 add, scale = head.ia[level], head.im[level]
                 if is_observed(add) or is_observed(scale):
                     raise Refusal("an implicit layer has hooks")
-                weight, bias = fold_implicit(conv.filter.weight, conv.bias, add.implicit, scale.implicit)
+                weight, bias = fold_implicit(
+                    conv.filter.weight, conv.bias, add.implicit, scale.implicit
+                )
                 conv = ConvStep(Filter(weight), bias, conv.geometry)
             convs.append(conv)
         if head.training:

@@ -164,6 +164,8 @@ def _pool_window(pool: nn.Module) -> tuple[int, int, int] | None:
     """(size, stride, padding) of a square MaxPool2d with no other option."""
     if not is_stock(pool, nn.MaxPool2d) or pool.return_indices or pool.ceil_mode:
         return None
-    size, stride, padding, dilation = map(_pair, (pool.kernel_size, pool.stride, pool.padding, pool.dilation))
+    size, stride, padding, dilation = map(
+        _pair, (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
+    )
     square = all(y == x for y, x in (size, stride, padding))
     return (size[0], stride[0], padding[0]) if square and dilation == (1, 1) else None

@@ -95,4 +95,6 @@ class Pyramid(Step):
         return cls([step.size for step in steps], cascade)
 
     def __call__(self, x: Feature) -> Feature:
-        return x.with_sources([Source(x.map), Source(pyramid_pool(x.map, self.sizes, self.cascade))])
+        return x.with_sources(
+            [Source(x.map), Source(pyramid_pool(x.map, self.sizes, self.cascade))]
+        )

@@ -20,7 +20,9 @@ Binder = Callable[[Any], Step]  # describes a block as it is now, or raises Refu
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Lets `explain` watch each block's step, which a hook could not do without unfusing it.
-step_filter: ContextVar[Callable[[nn.Module, Step], Step] | None] = ContextVar("steps", default=None)
+step_filter: ContextVar[Callable[[nn.Module, Step], Step] | None] = ContextVar(
+    "steps", default=None
+)
 
 
 class Layer(nn.Module):
@@ -101,7 +103,7 @@ def _bind(block: nn.Module, binder: Binder) -> Step | None:
 
 
 def _are_defaults(plain: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the arguments after the input, such as the hosts' `profile`, are at their defaults."""
+    """Whether the arguments after the input, such as the hosts' `profile`, are defaults."""
     if not args and not kwargs:
         return True
     names = plain.__code__.co_varnames[2 : plain.__code__.co_argcount]

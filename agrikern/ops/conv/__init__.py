@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from agrikern.ops.activation import Activation
-from agrikern.ops.norm_act import OP as NORM_OP
-from agrikern.ops.norm_act import batch_norm_act
 from agrikern.ops.conv import arguments, reference
 from agrikern.ops.conv.arguments import Filter, Geometry, Pair, Source
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm
+from agrikern.ops.norm_act import OP as NORM_OP
+from agrikern.ops.norm_act import batch_norm_act
 from agrikern.runtime.backend import autocast_dtype, needs_graph, needs_reference, side_for
 from agrikern.runtime.maps import check_map, check_tensor, is_channels_last
 from agrikern.runtime.op import GPU_DTYPES, Op
@@ -68,10 +68,14 @@ def convolve(
     weight, state = filter_.weight, norm.tensors if norm else ()
     tensors = (*(source.tensor for source in sources), weight, bias, residual, *state)
     if needs_reference(*tensors):
-        return batch_norm_act(reference.conv(sources, weight, bias, geometry), norm, activation, residual)
+        return batch_norm_act(
+            reference.conv(sources, weight, bias, geometry), norm, activation, residual
+        )
     dtype = _check(sources, weight, bias, geometry, norm, residual)
     if side_for(weight) == "reference":
-        return batch_norm_act(reference.conv(sources, weight, bias, geometry), norm, activation, residual)
+        return batch_norm_act(
+            reference.conv(sources, weight, bias, geometry), norm, activation, residual
+        )
 
     keep_layout = is_channels_last(weight) or all(is_channels_last(x) for x, _ in sources)
     sources = [Source(channels_last(_cast(x, dtype)), upsample) for x, upsample in sources]

@@ -37,7 +37,13 @@ def case(
     **options: Any,
 ) -> Case:
     """A source that is half as high as the highest is upsampled."""
-    options = {"stride": 1, "padding": (kernel[0] // 2, kernel[1] // 2), "dilation": 1, "groups": 1} | options
+    options = {
+        "stride": 1,
+        "padding": (kernel[0] // 2, kernel[1] // 2),
+        "dilation": 1,
+        "groups": 1,
+        **options,
+    }
     size = max(shape[2:] for shape in shapes)
     in_channels = sum(shape[1] for shape in shapes) // options["groups"]
 
@@ -80,6 +86,18 @@ for level, (c, side) in PYRAMID.items():
     CASES += [
         case(f"1x1-{level}", [(4, c, side, side)], c, timed=True),
         case(f"3x3-{level}", [(4, c // 2, side, side)], c // 2, (3, 3), timed=True),
-        case(f"3x3-stride-2-{level}", [(4, c // 2, 2 * side, 2 * side)], c, (3, 3), stride=2, timed=True),
-        case(f"upsample-concat-{level}", [(4, c, side // 2, side // 2), (4, c, side, side)], c, timed=True),
+        case(
+            f"3x3-stride-2-{level}",
+            [(4, c // 2, 2 * side, 2 * side)],
+            c,
+            (3, 3),
+            stride=2,
+            timed=True,
+        ),
+        case(
+            f"upsample-concat-{level}",
+            [(4, c, side // 2, side // 2), (4, c, side, side)],
+            c,
+            timed=True,
+        ),
     ]

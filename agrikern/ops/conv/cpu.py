@@ -3,10 +3,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.ops.conv.arguments import Filter, Geometry, Source, output_shape
 from agrikern.ops.conv.gradients import pytorch_gradients
 from agrikern.ops.norm import Epilogue
+from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
 from agrikern.runtime.maps import new_map
 from agrikern.runtime.native import dense, view
@@ -39,7 +39,8 @@ def prefers_winograd(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -
         return False
     batch, _, height, width = shape
     tiles = batch * -(-height // 4) * -(-width // 4)
-    per_point = in_channels * out_channels + 8 * (in_channels + out_channels)
+    # A transform works on whole vectors, however few the channels.
+    per_point = in_channels * out_channels + 10 * (max(in_channels, 16) + max(out_channels, 16))
     winograd = points * tiles * per_point + 200 * in_channels * out_channels
     return winograd < 9 * batch * height * width * in_channels * out_channels
 
@@ -54,7 +55,11 @@ def forward(
 ) -> Tensor:
     weight, packed, level = filter_
     shape = output_shape(sources, weight, geometry)
-    out, args, fields = new_map(weight, shape), EpilogueArgs(epilogue, shape[1]), _filter(weight, flipped)
+    out, args, fields = (
+        new_map(weight, shape),
+        EpilogueArgs(epilogue, shape[1]),
+        _filter(weight, flipped),
+    )
     panels = 0
     if packed is not None and level == native.level():
         panels = dense(packed, native.library().packed_size(fields))

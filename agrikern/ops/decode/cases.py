@@ -4,20 +4,29 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.ops import decode_boxes
-from agrikern.runtime.case import Call, Case
+from agrikern.runtime.case import Call, Case, Shape
 
 
-def case(name: str, batch: int, count: int, classes: int, sizes: list[tuple[int, int]], timed: bool = False) -> Case:
+def case(
+    name: str,
+    batch: int,
+    count: int,
+    classes: int,
+    sizes: list[tuple[int, int]],
+    timed: bool = False,
+) -> Case:
     def call(self: Any, maps: list[Tensor]) -> Any:
         return decode_boxes(maps, self.anchors, self.strides)
 
     def module() -> nn.Module:
         head, levels = Call(call), len(sizes)
-        head.register_buffer("anchors", 10 + 7.0 * torch.arange(levels * count * 2).view(levels, count, 2))
+        head.register_buffer(
+            "anchors", 10 + 7.0 * torch.arange(levels * count * 2).view(levels, count, 2)
+        )
         head.register_buffer("strides", 8.0 * 2 ** torch.arange(levels))
         return head
 
-    shapes = [(batch, count * (5 + classes), *size) for size in sizes]
+    shapes: list[Shape] = [(batch, count * (5 + classes), *size) for size in sizes]
     return Case(name, module, [shapes], timed, trainable=False)
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from agrikern.ops.activation import Activation
-from agrikern.ops.norm_act import reference
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm
+from agrikern.ops.norm_act import reference
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, check_tensor, is_channels_last
 from agrikern.runtime.op import Op
@@ -88,4 +88,6 @@ class _BatchNormAct(torch.autograd.Function):
         epilogue, grad = Epilogue(*tensors, *ctx.scalars), channels_last(grad)
         grad_z, (grad_weight, grad_bias) = ctx.kernels.backward(grad, z, epilogue, ctx.from_batch)
         grads = grad_z, grad, None, None, None, None, grad_weight, grad_bias, None, None
-        return tuple(g if need else None for g, need in zip(grads, ctx.needs_input_grad, strict=True))
+        return tuple(
+            g if need else None for g, need in zip(grads, ctx.needs_input_grad, strict=True)
+        )

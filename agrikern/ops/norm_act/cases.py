@@ -14,11 +14,13 @@ def case(
     timed: bool = False,
     **options: Any,
 ) -> Case:
+    options = {"eps": 1e-3, "momentum": 0.03, **options}
+
     def call(self: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return batch_norm_act(x, Norm.of(self.bn), activation, residual)
 
     def module() -> nn.Module:
-        return Call(call, bn=nn.BatchNorm2d(shape[1], **({"eps": 1e-3, "momentum": 0.03} | options)))
+        return Call(call, bn=nn.BatchNorm2d(shape[1], **options))
 
     return Case(name, module, [shape] * (1 + residual), timed)
 

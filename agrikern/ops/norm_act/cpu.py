@@ -32,7 +32,9 @@ def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
     return out
 
 
-def backward(grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool) -> tuple[Tensor, Tensor]:
+def backward(
+    grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool
+) -> tuple[Tensor, Tensor]:
     """The gradient of z, and [2, C] with those of the weight and the bias."""
     grad_z, args, dtype = new_map(z), EpilogueArgs(epilogue, z.shape[1]), z.dtype
     sums = z.new_empty((2, z.shape[1]), dtype=torch.float32)

@@ -159,7 +159,9 @@ def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
     return out
 
 
-def backward(grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool) -> tuple[Tensor, Tensor]:
+def backward(
+    grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool
+) -> tuple[Tensor, Tensor]:
     work, grad_z = _Work(z), new_map(z)
     maps, options = (*map_args(grad), *map_args(z)), epilogue_args(epilogue) | work.blocks
     partial = work.new_partial(z)

@@ -39,7 +39,9 @@ def pyramid_pool(x: Tensor, sizes: Sequence[int] = (5, 9, 13), cascade: bool = F
 
 class _PyramidPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernels: ModuleType, radii: list[int], cascade: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, kernels: ModuleType, radii: list[int], cascade: bool
+    ) -> Tensor:
         out = kernels.forward(x, radii, cascade)
         ctx.save_for_backward(x, out if cascade else None)
         ctx.kernels, ctx.options = kernels, (radii, cascade)

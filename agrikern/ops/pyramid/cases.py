@@ -2,7 +2,9 @@ from agrikern.ops import pyramid_pool
 from agrikern.runtime.case import Call, Case, Shape
 
 
-def case(name: str, shape: Shape, sizes: tuple[int, ...], cascade: bool, timed: bool = False) -> Case:
+def case(
+    name: str, shape: Shape, sizes: tuple[int, ...], cascade: bool, timed: bool = False
+) -> Case:
     return Case(name, lambda: Call(lambda _, x: pyramid_pool(x, sizes, cascade)), [shape], timed)
 
 

@@ -12,7 +12,9 @@ def forward(x: Tensor, radii: list[int], cascade: bool) -> Tensor:
     return out
 
 
-def backward(grad: Tensor, x: Tensor, out: Tensor | None, radii: list[int], cascade: bool) -> Tensor:
+def backward(
+    grad: Tensor, x: Tensor, out: Tensor | None, radii: list[int], cascade: bool
+) -> Tensor:
     grad_x = new_map(x)
     maps = [view(tensor, x.dtype) for tensor in (grad, x, out)]
     native.call("pyramid_pool_backward", *maps, radii, cascade, view(grad_x, x.dtype))

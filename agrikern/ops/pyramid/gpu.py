@@ -30,7 +30,9 @@ def refusal(x: Tensor, radii: list[int]) -> str | None:
     return None
 
 
-def _run(direction: str, maps: tuple[Tensor | None, ...], x: Tensor, radii: list[int], cascade: bool) -> None:
+def _run(
+    direction: str, maps: tuple[Tensor | None, ...], x: Tensor, radii: list[int], cascade: bool
+) -> None:
     batch, channels, height, width = x.shape
     plane_bytes = height * width * BYTES_PER_ELEMENT[direction]
     pack = widest_pack(*maps)
@@ -51,7 +53,9 @@ def forward(x: Tensor, radii: list[int], cascade: bool) -> Tensor:
     return out
 
 
-def backward(grad: Tensor, x: Tensor, out: Tensor | None, radii: list[int], cascade: bool) -> Tensor:
+def backward(
+    grad: Tensor, x: Tensor, out: Tensor | None, radii: list[int], cascade: bool
+) -> Tensor:
     grad_x = new_map(x)
     _run("backward", (x, out, grad, grad_x), x, radii, cascade)
     return grad_x

@@ -14,9 +14,9 @@ METHODS = ("_forward_once", "forward_once", "_predict_once")
 
 
 def layers_of(block: nn.Module) -> list[Any]:
-    layers = block._modules.get("model")
+    layers: Any = block._modules.get("model")
     has_routes = isinstance(layers, nn.Sequential) and all(hasattr(layer, "f") for layer in layers)
-    return list(layers) if has_routes else []  # type: ignore[arg-type]
+    return list(layers) if has_routes else []
 
 
 def match(block: nn.Module, method: Callable[..., Any]) -> Binder | None:

@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# From source to results on a machine with an NVIDIA GPU, with no network, in under 9 minutes.
+#
+#   bench/gpu.sh [build] [verify] [tests] [ops] [layers] [models]     (default: all)
+#
+# It needs PyTorch for CUDA, Triton, a C++ compiler, and the packages that pyproject.toml lists for
+# building, running and testing. Logs and JSON go to $OUT. A part that fails or runs out of time does
+# not stop the next. DEVICE=cpu rehearses the script without a card.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+out=${OUT:-bench/results/gpu}
+device=${DEVICE:-cuda}
+target=$([ "$device" = cuda ] && echo gpu || echo baseline)
+python=${PYTHON:-python3}
+mkdir -p "$out"
+summary=()
+status=0
+
+# part NAME SECONDS COMMAND...
+part() {
+  local name=$1 limit=$2 start=$SECONDS result=ok
+  shift 2
+  timeout --kill-after 3 "$limit" "$@" >"$out/$name.log" 2>&1 || { result="FAILED ($?)" && status=1; }
+  tail -n 40 "$out/$name.log"
+  summary+=("$name: $result in $((SECONDS - start)) s")
+}
+
+bench() {
+  part "$1" "$2" "$python" -m agrikern bench "$3" --device "$device" --seconds 0.1 \
+    --json "$out/$1.json" "${@:4}"
+}
+
+# The limits add up to 510 s.
+for name in ${*:-build verify tests ops layers models}; do
+  case $name in
+    build) part build 50 "$python" setup.py --quiet build_ext --inplace ;;
+    verify) part verify 150 "$python" -m agrikern verify op/ layer/ --target "$target" --json "$out/verify.json" ;;
+    tests) part tests 80 "$python" -m pytest -q -m gpu tests ;;
+    ops) bench ops 60 op/ ;;
+    layers) bench layers 80 layer/ ;;
+    models) bench models 90 model/ --batch-size 16 ;;
+    *) echo "unknown part: $name" >&2 && exit 2 ;;
+  esac
+done
+"$python" -m agrikern info | tee "$out/info.txt"
+printf '%s\n' "${summary[@]}"
+exit $status

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from agrikern.runtime import backend, native
+
+
+@pytest.fixture(autouse=True)
+def _strict_and_seeded():
+    """A missing kernel is an error, and memory that a kernel forgets to write reads as NaN."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # also fills torch.empty with NaN
+    with backend.strict():
+        yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=native.levels())
+def level(request):
+    with native.use_level(request.param):
+        yield request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")

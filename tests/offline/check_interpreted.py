@@ -1,0 +1,98 @@
+"""Triton kernels on CPU tensors, through their real launchers. The interpreter's bf16 is wrong."""
+
+import pytest
+import torch
+
+import agrikern
+from agrikern.ops.max_pool import gpu as max_pool_gpu
+from agrikern.runtime import backend, first_use
+from agrikern.testing.catalog import select
+from tests.offline import emulation
+from tests.ops.test_pooling import check_ties
+from tests.support import channels_last, kernels_run
+
+# cuDNN runs a conv of one source, and its epilogue is norm_act's kernel.
+CASES = [
+    case
+    for case in emulation.op_cases(cuda=False)
+    if not case.name.startswith("op/conv/") or len(case.shapes[0]) > 1 or "bias" in case.name
+]
+DTYPES = (torch.float32, torch.float16)
+
+
+@pytest.mark.parametrize(
+    "check",
+    emulation.checks(CASES, DTYPES) + emulation.checks(select(["layer/bottleneck"]), DTYPES[:1]),
+)
+def test_parity(check, monkeypatch):
+    emulation.assert_passes(check, monkeypatch)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    monkeypatch.setattr(first_use, "_faults", {})
+    with agrikern.use_backend("gpu"):
+        yield
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_ties():
+    check_ties(agrikern.ops.max_pool_2x2, "cpu")
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_statistics_over_many_spans_with_a_large_mean(monkeypatch):
+    monkeypatch.setattr(first_use, "passed", lambda *_: True)
+    monkeypatch.setattr("agrikern.ops.norm_act.gpu.MAX_SPANS", 3)
+    x = channels_last(1000 + 0.125 * torch.randn(3, 16, 19, 17))
+    bn = torch.nn.BatchNorm2d(16, momentum=1.0)
+    agrikern.ops.batch_norm_act(x, agrikern.ops.Norm.of(bn))
+    torch.testing.assert_close(
+        bn.running_var.double(), x.double().var((0, 2, 3)), rtol=2e-4, atol=0
+    )
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_first_use_check_runs_once_and_leaves_no_trace(monkeypatch):
+    calls, right = [], max_pool_gpu.forward
+    monkeypatch.setattr(max_pool_gpu, "forward", lambda *args: calls.append(right(*args)))
+    x = torch.rand(1, 16, 4, 4)
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"), kernels_run() as ran:
+        agrikern.ops.max_pool_2x2(x)
+        first = len(calls)
+        agrikern.ops.max_pool_2x2(x)
+    assert first > 1
+    assert len(calls) == first + 1
+    assert ran == ["max_pool"] * 2
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.parametrize(
+    "broken", [lambda _, out: out.fill_(1), lambda *_: 1 / 0], ids=["wrong", "raises"]
+)
+def test_failed_first_use_check_warns_once_and_falls_back(monkeypatch, broken):
+    monkeypatch.setattr(max_pool_gpu, "forward", broken)
+    x = torch.rand(1, 16, 4, 4)
+    with pytest.raises(backend.KernelError, match="max_pool failed its check"):
+        agrikern.ops.max_pool_2x2(x)
+    with backend.setting(backend._strict, False), pytest.warns(backend.KernelWarning) as caught:
+        results = [agrikern.ops.max_pool_2x2(x) for _ in range(2)]
+    assert len(caught) == 1
+    assert torch.equal(results[1], torch.nn.functional.max_pool2d(x, 2))
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_out_of_memory_never_disables_a_kernel(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    x = torch.rand(1, 16, 4, 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(max_pool_gpu, "forward", exhausted)
+        with pytest.raises(torch.OutOfMemoryError):
+            agrikern.ops.max_pool_2x2(x)
+    with kernels_run() as ran:
+        agrikern.ops.max_pool_2x2(x)
+    assert ran == ["max_pool"]

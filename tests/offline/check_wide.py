@@ -1,0 +1,65 @@
+"""The CPU kernels with the vector width and tiles of AVX-512, on any CPU, under the sanitizers."""
+
+import importlib.util
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+
+import pybind11
+import pytest
+import torch
+
+from agrikern.runtime import native
+from agrikern.testing import verify
+from agrikern.testing.catalog import select
+from tests.offline.cuda_host import SANITIZE
+from tests.support import ROOT
+
+NAME = "agrikern.runtime._cpu_wide"
+TARGET = verify.Target("wide", "cpu", torch.device("cpu"), native.DTYPES)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _wide_module(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    compiler = [
+        "env",
+        "-u",
+        "LD_PRELOAD",
+        "c++",
+        "-std=c++17",
+        "-O0",
+        "-fPIC",
+        "-Wno-psabi",
+        *SANITIZE,
+    ]
+    options = ["-DAGRIKERN_WIDE", "-DAGRIKERN_MODULE=_cpu_wide", "-fvisibility=hidden"]
+    options += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+
+    def build(source):
+        subprocess.run(
+            [*compiler, *options, "-c", source, "-o", folder / f"{source.stem}.o"], check=True
+        )
+        return folder / f"{source.stem}.o"
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        objects = list(pool.map(build, (ROOT / "csrc/cpu").glob("*.cpp")))
+    subprocess.run([*compiler, "-shared", *objects, "-o", folder / "wide.so"], check=True)
+    spec = importlib.util.spec_from_file_location(NAME, folder / "wide.so")
+    sys.modules[NAME] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[NAME])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "levels", lambda: ("wide",))
+        yield
+
+
+@pytest.mark.parametrize(
+    "check",
+    [check for check in verify.plan(select(["op/"]), [TARGET]) if check.mode != "eval"],
+    ids=lambda check: f"{check.case.name}-{check.variant}",
+)
+def test_parity(check):
+    native.release_scratch()  # so that the sanitizer sees its true end
+    outcome = verify.run(check)
+    assert outcome.status != "failed", outcome.detail

@@ -1,0 +1,29 @@
+"""What the emulated checks share."""
+
+import pytest
+import torch
+
+from agrikern.runtime import first_use
+from agrikern.testing import verify
+from agrikern.testing.catalog import select
+
+CUDA_OPS = ("op/pyramid/",)  # the rest are Triton
+
+
+def checks(cases, dtypes):
+    target = verify.Target("emulated", "gpu", torch.device("cpu"), dtypes)
+    return [
+        pytest.param(check, id=f"{check.case.name}-{check.variant}")
+        for check in verify.plan(cases, [target])
+    ]
+
+
+def op_cases(cuda):
+    return [case for case in select(["op/"]) if case.name.startswith(CUDA_OPS) == cuda]
+
+
+def assert_passes(check, monkeypatch):
+    monkeypatch.setattr(first_use, "passed", lambda *_: True)
+    outcome = verify.run(check)
+    assert outcome.status != "failed", outcome.detail
+    assert outcome.status == "passed" or check.mode != "inference", outcome.detail

@@ -1,0 +1,69 @@
+"""A wrong shape, dtype or device gets an error that names the argument."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from agrikern.ops import (
+    Norm,
+    Source,
+    batch_norm_act,
+    conv_bn_act,
+    decode_boxes,
+    max_pool_2x2,
+    pyramid_pool,
+)
+
+X, W, V = torch.rand(2, 4, 6, 6), torch.rand(8, 4, 1, 1), torch.rand(4)
+HEAD, ANCHORS, STRIDES = [torch.rand(1, 12, 2, 2)], torch.rand(1, 2, 2), torch.ones(1)
+
+WRONG = [
+    ("x must be a tensor", lambda: batch_norm_act([X], None)),
+    ("x must have 4 dimensions", lambda: batch_norm_act(X[0], None)),
+    ("x must have a floating-point dtype", lambda: batch_norm_act(X.long(), None)),
+    ("norm must be a Norm", lambda: batch_norm_act(X, nn.BatchNorm2d(4))),
+    ("norm.weight must have shape (4,), got (3,)", lambda: batch_norm_act(X, Norm(V[:3]))),
+    ("norm.bias must have dtype torch.float32", lambda: batch_norm_act(X, Norm(V, V.double()))),
+    ("norm.running_var must be on cpu", lambda: batch_norm_act(X, Norm(V, V, V, V.to("meta")))),
+    ("norm needs both", lambda: batch_norm_act(X, Norm(V, V, V))),
+    ("activation must be one of", lambda: batch_norm_act(X, None, "mish")),
+    ("residual must have shape", lambda: batch_norm_act(X, None, None, X[:1])),
+    ("x must hold at least one", lambda: conv_bn_act([], W)),
+    ("x[1] must have shape (2, 4, 6, 6)", lambda: conv_bn_act([X, X[:, :, 1:]], W)),
+    ("x[1] must have shape (2, 4, 3, 3)", lambda: conv_bn_act([X, Source(X, upsample=True)], W)),
+    ("x[1] must have dtype", lambda: conv_bn_act([X, X.half()], W)),
+    ("x[1] must be on cpu", lambda: conv_bn_act([X, X.to("meta")], W)),
+    ("weight must be a tensor", lambda: conv_bn_act(X, None)),
+    ("weight must have shape (8, 8, 1, 1)", lambda: conv_bn_act([X, X], W)),
+    ("weight must have dtype", lambda: conv_bn_act(X, W.bfloat16())),
+    ("weight must be on cpu", lambda: conv_bn_act(X, W.to("meta"))),
+    ("weight of shape (8, 4, 7, 7) gives no output", lambda: conv_bn_act(X, W.repeat(1, 1, 7, 7))),
+    ("bias must have shape (8,)", lambda: conv_bn_act(X, W, V)),
+    ("norm.weight must have shape (8,)", lambda: conv_bn_act(X, W, None, Norm(V))),
+    ("residual must have shape (2, 8, 6, 6)", lambda: conv_bn_act(X, W, residual=X)),
+    ("stride must be", lambda: conv_bn_act(X, W, stride=0)),
+    ("padding must be", lambda: conv_bn_act(X, W, padding=(1, -1))),
+    ("dilation must be", lambda: conv_bn_act(X, W, dilation=1.5)),
+    ("groups must divide", lambda: conv_bn_act(X, W, groups=3)),
+    ("sizes must be", lambda: pyramid_pool(X, (5, 4))),
+    ("sizes must be", lambda: pyramid_pool(X, ())),
+    ("x must be at least 2×2", lambda: max_pool_2x2(X[:, :, :1])),
+    ("maps must be a list", lambda: decode_boxes(HEAD[0], ANCHORS, STRIDES)),
+    ("maps[1] must have shape", lambda: decode_boxes([*HEAD, X], ANCHORS, STRIDES)),
+    ("maps must have at least 5 channels", lambda: decode_boxes([X], ANCHORS, STRIDES)),
+    ("anchors must have shape", lambda: decode_boxes(HEAD, ANCHORS.repeat(2, 1, 1), STRIDES)),
+    ("strides must be on cpu", lambda: decode_boxes(HEAD, ANCHORS, STRIDES.to("meta"))),
+]
+
+
+@pytest.mark.parametrize(("message", "call"), WRONG, ids=[message for message, _ in WRONG])
+def test_error_names_the_argument(message, call):
+    with pytest.raises((TypeError, ValueError), match=f"^{re.escape(message)}"):
+        call()
+
+
+def test_lazily_negated_view_is_read_by_its_values():
+    negated = torch._neg_view(X)
+    assert torch.equal(batch_norm_act(negated, None, "relu"), torch.zeros_like(X))

@@ -1,0 +1,95 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from agrikern.ops import conv_bn_act, pack_filter
+from agrikern.ops.conv import cpu
+from agrikern.runtime import native
+from tests.support import channels_last, error
+
+sizes = st.tuples(st.integers(1, 21), st.integers(1, 21))
+widths = st.sampled_from([1, 3, 7, 15, 16, 17, 33, 64, 70, 130])
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def check(x, weight, **options):
+    x, weight = x.requires_grad_(), weight.requires_grad_()
+    y, expected = (
+        conv_bn_act(x, weight, **options),
+        F.conv2d(x.double(), weight.double(), **options),
+    )
+    upstream = torch.randn_like(y)
+    grads = [torch.autograd.grad(out, (x, weight), upstream.to(out)) for out in (y, expected)]
+    # Against the size of the terms, since a lone output may cancel to nearly nothing.
+    assert (y - expected).norm() <= 1e-5 * F.conv2d(x**2, weight**2, **options).sum().sqrt() + 1e-5
+    assert error(*([torch.cat([g.flatten() for g in pair])] for pair in grads)) < 1e-5
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    sizes,
+    widths,
+    widths,
+    pairs(1, 4),
+    pairs(1, 3),
+    pairs(0, 4),
+    pairs(1, 3),
+    st.booleans(),
+    st.sampled_from(native.levels()),
+)
+def test_any_geometry(
+    size, in_channels, out_channels, kernel, stride, padding, dilation, weight_last, level
+):
+    assume(
+        all(
+            n + 2 * p > d * (k - 1)
+            for n, p, d, k in zip(size, padding, dilation, kernel, strict=True)
+        )
+    )
+    weight = torch.randn(out_channels, in_channels, *kernel)
+    with native.use_level(level):
+        x, weight = (
+            torch.randn(2, in_channels, *size),
+            channels_last(weight) if weight_last else weight,
+        )
+        check(x, weight, stride=stride, padding=padding, dilation=dilation)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(
+    st.integers(1, 4),
+    sizes,
+    widths,
+    widths,
+    st.sampled_from([1, 2]),
+    pairs(1, 3),
+    st.sampled_from(native.levels()),
+)
+def test_winograd_on_any_shape(batch, size, in_channels, out_channels, stride, padding, level):
+    with pytest.MonkeyPatch.context() as patch, native.use_level(level):
+        patch.setattr(cpu, "prefers_winograd", lambda *_: True)
+        check(
+            torch.randn(batch, in_channels, *size),
+            torch.randn(out_channels, in_channels, 3, 3),
+            stride=stride,
+            padding=padding,
+        )
+
+
+@pytest.mark.usefixtures("level")
+@pytest.mark.parametrize("stride", [1, 2])
+def test_winograd_with_a_filter_too_wide_for_the_cache(stride):
+    check(torch.randn(1, 700, 18, 22), torch.randn(40, 700, 3, 3), stride=stride, padding=1)
+
+
+def test_packed_filter_is_right_at_every_level():
+    x, weight = torch.randn(1, 9, 7, 7), torch.randn(21, 9, 3, 3)
+    packed = pack_filter(weight)
+    for level in native.levels():
+        with native.use_level(level):
+            assert error(conv_bn_act(x, packed), F.conv2d(x, weight)) < 1e-5

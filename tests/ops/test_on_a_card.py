@@ -1,0 +1,76 @@
+"""What only a real GPU can show."""
+
+import copy
+
+import pytest
+import torch
+
+import agrikern
+from agrikern.runtime.op import OPS
+from agrikern.runtime.parity import Setting, float_tensors, full_precision
+from tests.support import channels_last, error, kernels_run, randomized
+
+pytestmark = pytest.mark.gpu
+each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+
+
+def build(op, device="cuda:0"):
+    setting = Setting(torch.device(device), torch.float16, "inference")
+    module, inputs = op.cases[0].build()
+    return setting.module(module).requires_grad_(False), setting.inputs(inputs, channels_last=True)
+
+
+@each_op
+def test_side_stream_and_graph_replay(op):
+    module, inputs = build(op)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        module(*inputs)
+    torch.cuda.synchronize()
+    with kernels_run() as ran, torch.cuda.graph(graph):
+        captured = module(*inputs)
+    for x in float_tensors(inputs):
+        x.normal_()
+    graph.replay()
+    assert op.name in ran
+    assert error(captured, module(*inputs)) == 0
+
+
+@each_op
+def test_tensors_on_another_card_than_the_current(op):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    results = [module(*inputs) for module, inputs in (build(op), build(op, "cuda:1"))]
+    assert torch.cuda.current_device() == 0
+    assert error(float_tensors(results[1])[0].cpu(), float_tensors(results[0])[0].cpu()) < 1e-3
+
+
+def test_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 12e9:
+        pytest.skip("needs 12 GB")
+    x = channels_last(torch.randn(1, 64, 512, 512, device="cuda").half()).repeat(129, 1, 1, 1)
+    x = channels_last(x)
+    norm = agrikern.ops.Norm.of(randomized(torch.nn.BatchNorm2d(64)).cuda().eval())
+    with torch.no_grad():
+        for op in (
+            lambda t: agrikern.ops.batch_norm_act(t, norm, "silu"),
+            agrikern.ops.max_pool_2x2,
+        ):
+            assert torch.equal(op(x)[-1:], op(x[-1:]))
+
+
+def test_more_planes_than_a_grid_axis_holds():
+    x = torch.randn(128, 512, 2, 2, device="cuda")
+    with agrikern.use_backend("reference"):
+        expected = agrikern.ops.pyramid_pool(x)
+    assert torch.equal(agrikern.ops.pyramid_pool(x), expected)
+
+
+def test_model_moved_from_the_cpu():
+    model, x = randomized(agrikern.models.create("yolov5n")).eval(), torch.rand(2, 3, 96, 64)
+    with torch.no_grad(), full_precision():
+        expected = model(x)[0]
+        model = copy.deepcopy(model).cuda()
+        for fast in (model, agrikern.freeze(model)):
+            assert error(fast(x.cuda())[0].cpu(), expected) < 1e-4

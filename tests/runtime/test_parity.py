@@ -1,0 +1,42 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from agrikern.runtime import parity
+from agrikern.runtime.backend import current_backend
+from agrikern.runtime.case import Call
+
+
+def nudged_relu(by, then=None):
+    """A ReLU whose "kernel" sees its input moved a little, as rounding would."""
+
+    def call(self, x):
+        y = F.relu(x + (0 if current_backend() == "reference" else by))
+        return self.then(y) if then else y
+
+    return Call(call, then=then)
+
+
+@pytest.mark.parametrize(
+    "then", [None, nn.BatchNorm2d(4)], ids=["masked", "under-batch-statistics"]
+)
+def test_rounding_at_a_kink_is_no_fault_but_a_real_shift_is(then):
+    x = torch.randn(2, 4, 8, 8)
+    x[0, 0, 0, 0] = -1e-7
+    assert parity.check(nudged_relu(2e-7, then), [x], parity.Setting()).passed
+    assert not parity.check(nudged_relu(1e-2, then), [x], parity.Setting()).passed
+
+
+def test_allowance_is_twice_pytorchs_error_or_the_floor():
+    reference = {"output 0": torch.ones(4, dtype=torch.float64)}
+
+    def passes(ours, pytorch):
+        results = [[{"output 0": reference["output 0"] + e}] for e in (ours, pytorch)]
+        return parity.judge(results[0], reference, results[1]).passed
+
+    assert passes(1.9e-3, 1e-3)
+    assert not passes(2.1e-3, 1e-3)
+    assert passes(0.9e-5, 0)
+    assert not passes(1.1e-5, 0)
+    assert not passes(1.0, torch.inf)

@@ -1,0 +1,58 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from agrikern.runtime import parity
+from agrikern.runtime.case import randomize
+from agrikern.runtime.op import record_choices
+
+ROOT = Path(__file__).parent.parent
+
+
+def randomized(module):
+    randomize(module, torch.Generator().manual_seed(0))
+    return module
+
+
+def error(result, expected):
+    """The largest norm-wise error over the tensors of two results."""
+    pairs = zip(parity.float_tensors(result), parity.float_tensors(expected), strict=True)
+    with torch.no_grad():
+        errors = [
+            (a.double() - b.double()).norm() / b.double().norm().clamp(min=1e-30) for a, b in pairs
+        ]
+    return float(torch.stack([e.cpu() for e in errors]).max())
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+@contextmanager
+def kernels_run():
+    """Collects the ops whose kernels run inside the block."""
+    ran = []
+    with record_choices() as choices:
+        yield ran
+    ran.extend(choice.op for choice in choices if choice.side != "reference")
+
+
+def run_python(*arguments, timeout=1200, **environment):
+    """Runs Python from the repository's root, and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout

@@ -1,0 +1,126 @@
+"""A block that is not proven equal is left alone, with a reason, and keeps its result."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import agrikern
+from tests.support import error, randomized
+from tests.swap import host
+
+FEATURES = []
+
+
+def wired(forward):
+    """A block of two Units behind this forward."""
+    block = type("Wired", (nn.Module,), {"forward": forward})()
+    block.a, block.b, block.relu = host.Unit(4, 4), host.Unit(4, 4, 3), nn.ReLU(inplace=True)
+    return randomized(block).eval()
+
+
+def overwrites_its_input(self, x):
+    x += self.a(x)
+    return x
+
+
+def keeps_a_feature(self, x):
+    FEATURES.append(y := self.a(x))
+    return self.b(y)
+
+
+def drops_a_result(self, x):
+    self.b(x)
+    return self.a(x)
+
+
+def shares_a_result(self, x):
+    y = self.a(x)
+    return torch.cat([x, y, self.b(y)], 1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda self, x: self.a(x) if x.shape[2] > 100 else self.b(x), "uses torch.Tensor.shape"),
+        (lambda self, x: self.a(x) if x.sum() > 0 else self.b(x), "uses torch.Tensor.sum"),
+        (lambda self, x: x + 1.0001 * self.a(x), "uses torch.Tensor.mul"),
+        (lambda self, x: torch.add(x, self.a(x), alpha=2), "uses torch.add"),
+        (lambda self, x: torch.cat([self.a(x), x], 2), "uses torch.cat"),
+        (lambda self, x: self.a(x) + 1, "uses a int"),
+        (lambda self, x: self.a(x) if self.training else self.b(x), "depends on the training"),
+        (lambda self, x: self.a(x) if random.random() < 2 else x, "draws random numbers"),
+        (overwrites_its_input, "in place"),
+        (keeps_a_feature, "stores a tensor"),
+        (drops_a_result, "share or drop"),
+        (shares_a_result, "share or drop"),
+    ],
+)
+def test_wiring_look_alikes(forward, reason):
+    block, x = wired(forward), torch.randn(2, 4, 5, 6)
+    expected = block(x.clone())
+    report = agrikern.explain(agrikern.accelerate(block))
+    assert reason in report.skipped[""]
+    assert report.accelerated == {"a": "conv", "b": "conv"}
+    assert error(block(x.clone()), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x + self.a(self.relu(x)),
+        lambda self, x: torch.cat([x, self.a(self.relu(x))], 1),
+        lambda self, x: self.relu(self.a(x) + x),
+    ],
+)
+def test_in_place_activations_keep_their_effect(forward):
+    block, (first, second) = wired(forward), torch.randn(2, 4, 5, 6).repeat(2, 1, 1, 1, 1)
+    with torch.no_grad():
+        expected = block(first)
+        assert error(agrikern.accelerate(block)(second), expected) < 1e-5
+    assert torch.equal(first, second)
+
+
+class Clipped(host.Boxes):
+    def decode(self, t, i):
+        return super().decode(t, i).clamp(max=1e6)
+
+
+class Shifted(host.Boxes):
+    offset = 0.4999
+
+
+class OtherwiseWhenLarge(host.Boxes):
+    def decode(self, t, i):
+        return super().decode(t, i) * (2 if t.shape[2] * t.shape[3] > 6400 else 1)
+
+
+@pytest.mark.parametrize(
+    ("cls", "reason"),
+    [
+        (Clipped, "uses clamp"),
+        (Shifted, "no known variant"),
+        (OtherwiseWhenLarge, "depends on the size"),
+    ],
+)
+def test_head_look_alikes(cls, reason):
+    assert reason in agrikern.explain(agrikern.accelerate(cls([4, 8]))).skipped[""]
+
+
+def test_class_level_setting_changed_after_the_proof(model, image, monkeypatch):
+    plain = copy.deepcopy(model)
+    agrikern.accelerate(model)(image)
+    monkeypatch.setattr(host.Boxes, "offset", 0.0)
+    assert error(model(image), plain(image)) < 1e-5
+
+
+def test_edited_layer_loop(image):
+    class Fork(host.Model):
+        def _forward_once(self, x, stop_early=False):
+            return self.model[4](self.model[1](self.model[0](x)))
+
+    model = agrikern.accelerate(Fork())
+    assert "does not follow" in agrikern.explain(model).skipped[""]
+    assert model(image).shape == (2, 24, 5, 7)

@@ -1,0 +1,16 @@
+import ast
+
+from tests.support import ROOT
+
+ORDER = ["runtime", "ops", "layers", "swap", "models", "testing", "timing", "cli"]
+
+
+def test_imports_go_one_way():
+    upward = []
+    for rank, package in enumerate(ORDER):
+        for path in (ROOT / "agrikern" / package).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("agrikern"):
+                    used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                    upward += [(path.name, name) for name in used if ORDER.index(name) > rank]
+    assert not upward

@@ -1,0 +1,29 @@
+import pytest
+import torch
+from torch import nn
+
+import agrikern
+from agrikern.ops.pyramid import cpu as pyramid_cpu
+from agrikern.testing import assert_parity
+from tests.swap import host
+
+
+def test_passes_and_leaves_the_model_alone():
+    model = host.Model().eval()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    assert_parity(model, torch.rand(2, 3, 32, 48))
+    assert not model.training
+    assert not agrikern.explain(model).accelerated
+    assert all(torch.equal(before[name], tensor) for name, tensor in model.state_dict().items())
+
+
+def test_names_the_first_block_that_differs(monkeypatch):
+    right = pyramid_cpu.forward
+    monkeypatch.setattr(pyramid_cpu, "forward", lambda *args: right(*args) * 1.01)
+    with pytest.raises(AssertionError, match=r"model\.5 \(Pooling\): output 0 is off by \d"):
+        assert_parity(host.Model(), torch.rand(2, 3, 32, 48))
+
+
+def test_model_with_nothing_to_check_fails():
+    with pytest.raises(AssertionError, match="no fused kernel ran"):
+        assert_parity(nn.Linear(4, 4), torch.rand(1, 3, 4, 4))

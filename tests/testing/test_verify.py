@@ -1,0 +1,63 @@
+"""Every declared case passes on every backend here, and a wrong kernel does not."""
+
+import pytest
+import torch
+
+from agrikern.ops.conv import cpu as conv_cpu
+from agrikern.ops.norm_act import cpu as norm_cpu
+from agrikern.testing import verify
+from agrikern.testing.catalog import is_model, select
+
+TARGETS = verify.targets()
+BEST_CPU = [target for target in TARGETS if target.side == "cpu"][-1:]
+CHECKS = [
+    pytest.param(check, id=f"{check.case.name}-{check.variant}")
+    for case in select()
+    for check in verify.plan([case], BEST_CPU if is_model(case) else TARGETS)
+]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_case_has_parity(check):
+    outcome = verify.run(check)
+    assert outcome.status != "failed", outcome.detail
+    if check.dtype is torch.float32 and check.mode == "inference":
+        assert outcome.status == "passed", outcome.detail
+
+
+def outcome_of(name, mode):
+    (case,) = select([name])
+    return verify.run(verify.Check(case, BEST_CPU[0], torch.float32, mode))
+
+
+@pytest.mark.parametrize(
+    ("function", "spoil", "named"),
+    [
+        ("forward", lambda y: y * 1.0001, "output 0"),
+        ("forward", lambda y: y.index_fill(1, torch.tensor([3]), torch.nan), "output 0"),
+        ("backward", lambda r: (r[0] * 1.0001, r[1]), "gradient of input 0"),
+        ("backward", lambda r: (r[0], r[1].flip(0)), "gradient of bn.weight"),
+        ("statistics", lambda s: s[[0, 1, 1]], "bn.running_var"),
+    ],
+)
+def test_wrong_kernel_fails(monkeypatch, function, spoil, named):
+    right = getattr(norm_cpu, function)
+    monkeypatch.setattr(norm_cpu, function, lambda *args: spoil(right(*args)))
+    outcome = outcome_of("op/norm_act/relu-17", "training")
+    assert outcome.status == "failed"
+    assert outcome.detail.startswith(named)
+
+
+def test_kernel_that_raises_fails(monkeypatch):
+    monkeypatch.setattr(conv_cpu, "forward", lambda *_: 1 / 0)
+    assert outcome_of("op/conv/dilated", "inference").detail.startswith("ZeroDivisionError")
+
+
+def test_layer_that_runs_no_kernel_fails(monkeypatch):
+    monkeypatch.setattr("agrikern.layers.fusion.wrapper.can_fuse", lambda _: False)
+    assert outcome_of("layer/bottleneck", "inference").detail == "no kernel ran"
+
+
+def test_unknown_filter_is_named():
+    with pytest.raises(ValueError, match="no case matches 'yolov9'"):
+        select(["yolov9"])
