@@ -1,5 +1,6 @@
 """Batch normalisation's arguments, and the epilogue that kernels make of them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,8 +39,11 @@ class Norm(NamedTuple):
     def uses_batch_statistics(self) -> bool:
         return self.training or self.running_mean is None
 
-    def check(self, channels: int, device: torch.device, dtype: torch.dtype) -> None:
-        shape, dtypes = (channels,), companion_dtypes(dtype)
+    def check(self, size: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
+        """For an input of this size."""
+        if self.uses_batch_statistics and size[0] * size[2] * size[3] == 1:
+            raise ValueError(f"Expected more than 1 value per channel when training, got input size {size}")
+        shape, dtypes = (size[1],), companion_dtypes(dtype)
         for name, tensor in zip(self._fields, self.tensors, strict=False):
             if tensor is not None:
                 check_tensor(f"norm.{name}", tensor, shape, device, dtypes)
@@ -79,3 +83,13 @@ class Epilogue(NamedTuple):
 def check_norm(norm: object) -> None:
     if norm is not None and not isinstance(norm, Norm):
         raise TypeError(f"norm must be a Norm, such as Norm.of(bn), got {type(norm).__name__}")
+
+
+def inference_epilogue(bias: Tensor | None, norm: Norm | None, activation: Activation) -> Epilogue:
+    """For a conv's bias, then a norm with running statistics."""
+    if norm is None:
+        return Epilogue(bias=bias, activation=activation)
+    epilogue = norm.epilogue(activation)
+    if bias is not None and epilogue.mean is not None:
+        return epilogue._replace(mean=epilogue.mean.float() - bias)
+    return epilogue

@@ -21,8 +21,12 @@ def map_args(x: Tensor | None) -> tuple[Tensor | None, int | None]:
     return (None, 0) if x is None else (x, pixel_stride(x))
 
 
+def contiguous(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.contiguous()
+
+
 def epilogue_args(epilogue: Epilogue) -> dict[str, Any]:
-    mean, var, weight, bias = (None if t is None else t.contiguous() for t in epilogue.tensors)
+    mean, var, weight, bias = map(contiguous, epilogue.tensors)
     activation = epilogue.activation
     scalars = {"eps": float(epilogue.eps), "slope": float(activation.slope), "ACT": activation.code}
     return {"mean": mean, "var": var, "weight": weight, "bias": bias, **scalars}
@@ -32,6 +36,21 @@ def epilogue_args(epilogue: Epilogue) -> dict[str, Any]:
 def block_range(axis: tl.constexpr, BLOCK: tl.constexpr):
     """This program's indices along a grid axis, in 64 bits: a map may pass 2³¹ elements."""
     return tl.program_id(axis).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def image_span(area, span):
+    """The image of this program's span, and the span's first pixel within it and its length."""
+    spans = tl.cdiv(area, span)
+    begin = tl.program_id(0) % spans * span
+    return (tl.program_id(0) // spans).to(tl.int64), begin, tl.minimum(span, area - begin)
+
+
+@triton.jit
+def image_block(area, BLOCK: tl.constexpr):
+    """The image of this program's block of pixels, their positions within it, and which exist."""
+    image, begin, count = image_span(area, BLOCK)
+    return image, begin + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < count
 
 
 @triton.jit

@@ -39,6 +39,18 @@ class Map(ctypes.Structure):
         return cls() if x is None else cls(x.data_ptr(), pixel_stride(x))
 
 
+class Parameter(ctypes.Structure):
+    """The Parameter of epilogue.cuh."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("dtype", ctypes.c_int))
+
+    @classmethod
+    def of(cls, contiguous: Tensor | None) -> "Parameter":
+        if contiguous is None:
+            return cls()
+        return cls(contiguous.data_ptr(), list(TYPES).index(contiguous.dtype))
+
+
 def widest_pack(*maps: Tensor | None) -> int:
     """How many channels one aligned access of at most 16 bytes can take from all these maps."""
     present = [x for x in maps if x is not None]

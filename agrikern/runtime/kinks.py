@@ -13,7 +13,7 @@ from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
 # Each returns a mask of the undecided outputs, and the outputs of the other decision.
-Finder = Callable[..., tuple[Tensor, Tensor]]
+Finder = Callable[..., tuple[Tensor, Tensor] | None]
 
 
 def _relu(x: Tensor, margin: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def _leaky_relu(
     return (x.abs() < margin) & (x != 0), torch.where(x > 0, x * negative_slope, x)
 
 
-def _runner_up(x: Tensor, margin: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def _runner_up(x: Tensor, margin: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
     """Exact ties follow a rule, so the runner-up is the next lower value."""
     best = x.amax(dim, keepdim=True)
     second = x.masked_fill(x == best, -torch.inf).amax(dim, keepdim=True)
@@ -42,12 +42,27 @@ def _max_pool(
     return _runner_up(windows, margin, 4)
 
 
+def _maximum(x: Tensor, margin: Tensor, dim: Any = (), *_: Any, **__: Any) -> tuple[Tensor, Tensor] | None:
+    return None if isinstance(dim, Tensor) else _runner_up(x, margin, dim)
+
+
+def _global_max_pool(x: Tensor, margin: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    return _runner_up(x, margin, (2, 3))
+
+
+def _hard_sigmoid(x: Tensor, margin: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    return (x.abs() - 3).abs() < margin, torch.where(x.abs() < 3, x.detach(), x) / 6
+
+
 FINDERS: dict[Callable[..., Any], Finder] = {
     F.relu: _relu,
     torch.relu: _relu,
     Tensor.relu: _relu,
     F.leaky_relu: _leaky_relu,
+    F.hardsigmoid: _hard_sigmoid,
     F.max_pool2d: _max_pool,
+    F.adaptive_max_pool2d: _global_max_pool,
+    **dict.fromkeys((torch.max, Tensor.max, torch.amax, Tensor.amax), _maximum),
 }
 
 
@@ -64,15 +79,17 @@ class Kinks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in FINDERS:
+        if func not in FINDERS or not args[0].is_floating_point():
             return func(*args, **kwargs)
         x, *options = args
         margin = self.margin * x.detach().square().nanmean().sqrt()
-        undecided, other = FINDERS[func](x.clone(), margin, *options, **kwargs)
-        out = func(*args, **kwargs)
-        if not isinstance(out, Tensor) or out.numel() != other.numel():
-            return out  # indices or ceil mode, which no kernel of ours runs
-        undecided, other = undecided.view(out.shape), other.view(out.shape)
+        found = FINDERS[func](x.clone(), margin, *options, **kwargs)
+        result = func(*args, **kwargs)
+        out = result if isinstance(result, Tensor) else result[0]  # without the indices
+        if found is None or out.numel() != found[1].numel():
+            return result  # a form that no kernel of ours runs, such as ceil mode
+        undecided, other = (tensor.reshape(out.shape) for tensor in found)
         self.found += int(undecided.sum())
         treated = other + (out - other).detach() if self.treatment == "flip" else torch.nan
-        return torch.where(undecided, treated, out)
+        out = torch.where(undecided, treated, out)
+        return out if isinstance(result, Tensor) else type(result)((out, result[1]))

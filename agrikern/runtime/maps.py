@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from agrikern.runtime.backend import autocast_dtype
+
 HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -83,3 +85,14 @@ def check_tensor(
 def companion_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     """What parameters may be beside an input of `dtype`: half inputs allow fp32 ones too."""
     return (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
+
+
+def matmul_dtypes(x: Tensor) -> tuple[torch.dtype, tuple[torch.dtype, ...]]:
+    """The dtype of a conv or matmul of x, and the dtypes that its other operands may have."""
+    if dtype := autocast_dtype(x):
+        return dtype, (torch.float32, torch.float16, torch.bfloat16)
+    return x.dtype, (x.dtype,)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)

@@ -8,6 +8,7 @@ import threading
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -114,8 +115,24 @@ def view(x: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple[int, ...
     return (address(x, dtype), DTYPES.index(dtype), *x.shape, stride)
 
 
-def floats(tensor: Tensor) -> Tensor:
-    """A small parameter in the form that `dense` takes."""
-    if tensor.dtype is torch.float32 and tensor.is_contiguous():
+def floats(tensor: Tensor | None) -> Any:
+    """A small parameter in the form that `dense` takes. None stays None."""
+    if tensor is None or (tensor.dtype is torch.float32 and tensor.is_contiguous()):
         return tensor
     return tensor.float().contiguous()
+
+
+def new_floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def whole(tensor: Tensor | None) -> int:
+    """The address of a contiguous fp32 tensor whose shape was checked, or null for None."""
+    return 0 if tensor is None else dense(tensor, tensor.numel())
+
+
+def spans_of(x: Tensor) -> int:
+    """Into how many spans a sum over each image is split: enough for the threads, and short enough
+    for fp32 sums."""
+    area = x.shape[2] * x.shape[3]
+    return min(max(-(-2 * torch.get_num_threads() // len(x)), area // 1024), area)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 # 4 warps move 2,048 elements as two 16-byte accesses a thread in half precision.
 TILE_ELEMENTS = 2048
+TARGET_BLOCKS = 512  # about four for each of an H100's 132 SMs
+MAX_IMAGE_SPANS = 64
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -40,6 +42,29 @@ class Tile(NamedTuple):
     def grid(self, pixels: int, channels: int) -> tuple[int, int]:
         """Pixels go on the first axis, the only one that may pass 65,535 blocks."""
         return ceil_div(pixels, self.pixels), ceil_div(channels, self.channels)
+
+    def image_grid(self, x: Tensor) -> tuple[int, int]:
+        """The same where no block may straddle two images."""
+        blocks, across = self.grid(x.shape[2] * x.shape[3], x.shape[1])
+        return len(x) * blocks, across
+
+
+class Spans(NamedTuple):
+    """Cuts each image into spans of whole tiles, for sums over an image without atomics."""
+
+    count: int  # type: ignore[assignment]
+    pixels: int
+    grid: tuple[int, int]
+    blocks: dict[str, int]
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Spans":
+        batch, channels, height, width = x.shape
+        tile = Tile.of(channels)
+        tiles, across = tile.grid(height * width, channels)
+        pixels = ceil_div(tiles, min(ceil_div(TARGET_BLOCKS, batch * across), MAX_IMAGE_SPANS)) * tile.pixels
+        count = ceil_div(height * width, pixels)
+        return cls(count, pixels, (batch * count, across), {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels})
 
 
 def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **constants: Any) -> None:

@@ -45,24 +45,29 @@ void pack_vector(const Filter& filter, Index first, float* to) {
 
 Index packed_size(Filter filter) { return round_up(filter.out_channels, kPanel) * filter.depth(); }
 
+void pack_panel(const Filter& filter, Index panel, float* to) {
+  for (int lane = 0; lane < kPanel; lane += kLanes)
+    pack_vector(filter, panel * kPanel + lane, to + lane);
+}
+
 void pack_filter(Team& team, Filter filter, float* packed) {
   const Index size = filter.depth() * kPanel;
   team.split(ceil_div(filter.out_channels, kPanel), size, [&](Range panels) {
     for (Index panel = panels.begin; panel < panels.end; ++panel)
-      for (int lane = 0; lane < kPanel; lane += kLanes)
-        pack_vector(filter, panel * kPanel + lane, packed + panel * size + lane);
+      pack_panel(filter, panel, packed + panel * size);
   });
 }
 
 void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const float* packed,
-                  Geometry geometry, bool winograd, EpilogueArgs args, Map residual, Map out) {
+                  Geometry geometry, int algorithm, EpilogueArgs args, Map residual, Map out) {
   if (!packed) {
     float* fresh = team.take(packed_size(filter));
     pack_filter(team, filter, fresh);
     packed = fresh;
   }
   const Conv conv{std::move(sources), filter, packed, geometry, args, residual, out};
-  winograd ? winograd_conv(team, conv) : direct_conv(team, conv);
+  algorithm == kDirect ? direct_conv(team, conv)
+                       : winograd_conv(team, conv, algorithm == kTransposedWinograd);
 }
 
 }  // namespace agrikern

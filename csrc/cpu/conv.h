@@ -40,8 +40,22 @@ class Grid {
   Index rows_, panels_, blocks_, groups_;
 };
 
+// An odd number of cache lines, so that a transform's strided accesses spread over the L1 sets.
+constexpr Index plane_pitch(Index floats) {
+  return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
+}
+
+// Planes of equal size, one per point of a Winograd tile.
+struct Planes {
+  float* data;
+  Index pitch;
+  float* operator[](Index point) const { return data + point * pitch; }
+};
+
+// Packs one panel of a filter. Any strided matrix can be given as a 1×1 filter.
+void pack_panel(const Filter& filter, Index panel, float* to);
+
 void direct_conv(Team& team, const Conv& conv);
-// For one source and a 3×3 filter with dilation 1 and stride 1 or 2.
-void winograd_conv(Team& team, const Conv& conv);
+void winograd_conv(Team& team, const Conv& conv, bool transposed);
 
 }  // namespace agrikern

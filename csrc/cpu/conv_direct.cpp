@@ -94,7 +94,7 @@ void direct_conv(Team& team, const Conv& conv) {
       const Index first = panels.begin * kPanel;
       const Index channels = std::min(panels.end * kPanel, conv.out.channels) - first;
       epilogue.template apply<float>(conv.out.at(pixels.begin) + first, conv.out.stride,
-                                     conv.residual, conv.out, pixels.begin, pixels.size(), first,
+                                     conv.residual, conv.out, {pixels.begin, pixels.size()}, first,
                                      channels);
     });
   });

@@ -1,37 +1,11 @@
-// 3×3 convolution in the Winograd domain. A task transforms a block of 4×4 output tiles, runs one
-// small GEMM per point and panel, and transforms back through the epilogue:
-//   inputs [point][tile][in channel] · filter [point][in channel][kPanel] = sums
-//   [point][tile][kPanel]
+// 3×3 convolution in the Winograd domain. A task transforms a block of output tiles, runs one small
+// GEMM per point and panel, and transforms back through the epilogue. For each point:
+//   inputs [tile][in channel] · filter [in channel][kPanel] = sums [tile][kPanel]
 #include "conv.h"
 #include "winograd.h"
 
 namespace agrikern {
 namespace {
-
-constexpr int kFilterPlanes = kFilterPoints * kFilterPoints;
-
-// An odd number of cache lines, so that a transform's strided accesses spread over the L1 sets.
-constexpr Index plane_pitch(Index floats) {
-  return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
-}
-
-// Planes of equal size, one per point.
-struct Planes {
-  float* data;
-  Index pitch;
-  float* operator[](Index point) const { return data + point * pitch; }
-};
-
-struct Tile {
-  Index image, y, x;  // of its first output pixel
-
-  Tile(const Map& out, Index index) {
-    const Index across = ceil_div(out.width, kTileSide), down = ceil_div(out.height, kTileSide);
-    x = index % across * kTileSide;
-    y = index / across % down * kTileSide;
-    image = index / across / down;
-  }
-};
 
 template <class F>
 void transform_filter(const Conv& conv, Index panel, Index first, Index channels, const Planes to) {
@@ -45,22 +19,9 @@ void transform_filter(const Conv& conv, Index panel, Index first, Index channels
 }
 
 template <class F>
-void transform_input(const Conv& conv, Tile tile, const float* zeros, const Planes to) {
-  constexpr int n = F::kPoints;
-  const Map& map = conv.sources[0].map;
-  const float* pixels[n][n];
-  for (int i = 0; i < n; ++i)
-    for (int j = 0; j < n; ++j) {
-      const Index y = tile.y * F::kStride - conv.geometry.padding[0] + i;
-      const Index x = tile.x * F::kStride - conv.geometry.padding[1] + j;
-      const bool inside = y >= 0 && y < map.height && x >= 0 && x < map.width;
-      pixels[i][j] = inside ? map.at(tile.image, y, x) : zeros;
-    }
-  for_each_vector(map.channels, [&](Index c, int count) AGRIKERN_LAMBDA {
-    transform_2d<n, n, F::input>(
-        [&](int i, int j) AGRIKERN_LAMBDA { return load(pixels[i][j] + c, count); },
-        [&](int i, int j, Vec v) AGRIKERN_LAMBDA { store(to[i * n + j] + c, v); });
-  });
+void transform_tile(const Conv& conv, Tile tile, const float* zeros, const Planes to) {
+  transform_input<F>(conv.sources[0].map, tile, conv.geometry, zeros,
+                     [=](int point, Index c, Vec v) AGRIKERN_LAMBDA { store(to[point] + c, v); });
 }
 
 constexpr Index kSlabChannels = 64;  // finished together: four cache lines of each pixel
@@ -68,18 +29,21 @@ constexpr Index kSlabChannels = 64;  // finished together: four cache lines of e
 template <class F, class Act>
 void transform_output(const Conv& conv, const Epilogue<Act>& epilogue, Tile tile, Index first,
                       Index channels, const Planes from) {
-  const Map &out = conv.out, &residual = conv.residual;
-  const int rows = std::min<Index>(kTileSide, out.height - tile.y);
-  const int columns = std::min<Index>(kTileSide, out.width - tile.x);
-  alignas(64) float z[kTileSide][kTileSide][kSlabChannels];
+  constexpr int n = F::kOutputs;
+  alignas(64) float z[n][n][kSlabChannels];
   for (Index c = 0; c < channels; c += kLanes)
-    transform_2d<F::kPoints, kTileSide, F::output>(
+    transform_2d<F::kPoints, n, F::output>(
         [&](int i, int j) AGRIKERN_LAMBDA { return load(from[i * F::kPoints + j] + c); },
         [&](int i, int j, Vec v) AGRIKERN_LAMBDA { store(z[i][j] + c, v); });
-  for (int i = 0; i < rows; ++i) {
-    const Index p = (tile.image * out.height + tile.y + i) * out.width + tile.x;
-    epilogue.template apply<float>(z[i][0], kSlabChannels, residual, out, p, columns, first,
-                                   channels);
+
+  const Map& out = conv.out;
+  const auto [down, across] = conv.geometry.dilation;
+  const Index skipped = tile.x < 0;  // a tile starts less than one dilation before the edge
+  const Index columns = std::min<Index>(n, ceil_div(out.width - tile.x, across)) - skipped;
+  for (Index i = tile.y < 0; i < n && tile.y + i * down < out.height; ++i) {
+    const Index p = (tile.image * out.height + tile.y + i * down) * out.width + tile.x;
+    epilogue.template apply<float>(z[i][skipped], kSlabChannels, conv.residual, out,
+                                   {p + skipped * across, columns, across}, first, channels);
   }
 }
 
@@ -107,9 +71,9 @@ void run(Team& team, const Conv& conv) {
   constexpr int n = F::kPoints;
   const Map& out = conv.out;
   const Index channels = conv.filter.in_channels, row = round_up(channels, kLanes);
-  const Index tiles = out.batch * ceil_div(out.height, kTileSide) * ceil_div(out.width, kTileSide);
-  const Plan plan(conv, tiles);
-  const Grid grid(tiles, plan.max_tiles, conv.panels(), team.threads);
+  const Tiling<F> tiling(out, conv.geometry.dilation);
+  const Plan plan(conv, tiling.size());
+  const Grid grid(tiling.size(), plan.max_tiles, conv.panels(), team.threads);
 
   const Index sum_row = plan.slab * kPanel, sum_pitch = plane_pitch(grid.block_rows() * sum_row);
   const Index input_pitch = plane_pitch(grid.block_rows() * row);
@@ -127,8 +91,7 @@ void run(Team& team, const Conv& conv) {
   const auto multiply_slab = [&](Index worker, Index rows, Index first_panel, Index end_panel) {
     const Planes input{inputs[worker], input_pitch}, sum{sums[worker], sum_pitch};
     const auto weights = [&](Index panel, int point) {
-      return filter_of(
-          panel, worker)[F::filter_point(point / n) * kFilterPoints + F::filter_point(point % n)];
+      return filter_of(panel, worker)[filter_plane<F>(point)];
     };
     for (Index first = 0; first < channels; first += plan.chunk) {
       const Index depth = std::min(plan.chunk, channels - first);
@@ -153,13 +116,13 @@ void run(Team& team, const Conv& conv) {
     team.run(grid.tasks(), [&](Index task, Index worker) {
       const Range block = grid.rows(task), panels = grid.panels(task);
       for (Index t = 0; t < block.size(); ++t)
-        transform_input<F>(conv, {out, block.begin + t}, zeros,
-                           {inputs[worker] + t * row, input_pitch});
+        transform_tile<F>(conv, tiling[block.begin + t], zeros,
+                          {inputs[worker] + t * row, input_pitch});
       for (Index panel = panels.begin; panel < panels.end; panel += plan.slab) {
         const Index end = std::min(panel + plan.slab, panels.end), first = panel * kPanel;
         multiply_slab(worker, block.size(), panel, end);
         for (Index t = 0; t < block.size(); ++t)
-          transform_output<F>(conv, epilogue, {out, block.begin + t}, first,
+          transform_output<F>(conv, epilogue, tiling[block.begin + t], first,
                               std::min(end * kPanel, out.channels) - first,
                               {sums[worker] + t * sum_row, sum_pitch});
       }
@@ -169,7 +132,8 @@ void run(Team& team, const Conv& conv) {
 
 }  // namespace
 
-void winograd_conv(Team& team, const Conv& conv) {
+void winograd_conv(Team& team, const Conv& conv, bool transposed) {
+  if (transposed) return run<Transposed2>(team, conv);
   conv.geometry.stride[0] == 1 ? run<Stride1>(team, conv) : run<Stride2>(team, conv);
 }
 

@@ -3,74 +3,31 @@
 
 #include <cmath>
 
+#include "activation.h"
 #include "map.h"
-#include "maths.h"
 #include "team.h"
 
 namespace agrikern {
-
-// Each activation takes a Vec or a Quad. backward(u, g) is g · act′(u).
-
-struct Identity {
-  template <class V>
-  AGRIKERN_INLINE V operator()(V u) const {
-    return u;
-  }
-  template <class V>
-  AGRIKERN_INLINE V backward(V, V g) const {
-    return g;
-  }
-};
-
-struct Silu {
-  template <class V>
-  AGRIKERN_INLINE V operator()(V u) const {
-    return u / (1.f + exp2(u * -kLog2E));
-  }
-  template <class V>
-  AGRIKERN_INLINE V backward(V u, V g) const {
-    const V s = sigmoid(u);
-    return g * s * (1.f + u * (1.f - s));
-  }
-};
-
-struct Relu {
-  template <class V>
-  AGRIKERN_INLINE V operator()(V u) const {
-    return backward(u, u);
-  }
-  template <class V>
-  AGRIKERN_INLINE V backward(V u, V g) const {
-    return each([](Vec u, Vec g) AGRIKERN_LAMBDA { return u <= 0.f ? Vec{} : g; }, u, g);
-  }
-};
-
-struct LeakyRelu {
-  float slope;
-  template <class V>
-  AGRIKERN_INLINE V operator()(V u) const {
-    return backward(u, u);
-  }
-  template <class V>
-  AGRIKERN_INLINE V backward(V u, V g) const {
-    return each([](Vec u, Vec g, Vec slope) AGRIKERN_LAMBDA { return u > 0.f ? g : g * slope; }, u,
-                g, slope);
-  }
-};
 
 // What Python passes. A null vector stands for its neutral value.
 struct EpilogueArgs {
   const float *mean, *var, *weight, *bias;
   float eps;
-  int activation;  // the position in ops.activation.KINDS
+  int activation;
   float slope;
+  const float* gains;  // one per pixel, for the activation's result
 
   float rstd(Index c) const { return var ? 1.f / std::sqrt(var[c] + eps) : 1.f; }
+};
+
+struct Pixels {
+  Index first, count, step = 1;
 };
 
 template <class Act>
 struct Epilogue {
   const float *center, *scale, *shift;  // padded to whole vectors
+  const float* gains;
   Act act;
 
   // `count` is that of the load that gave z.
@@ -84,18 +41,20 @@ struct Epilogue {
     return centered(z, c, count) * load(scale + c, count) + load(shift + c, count);
   }
 
-  // Finishes channels [first, first + channels) of `count` pixels from `pixel` on. `z` points to
-  // the first of those values, and may lie in `out`.
-  template <class T>
-  __attribute__((noinline)) void apply(const T* z, Index z_stride, const Map residual,
-                                       const Map out, Index pixel, Index count, Index first,
+  // Finishes channels [first, first + channels) of some pixels. `z` points to the first of those
+  // values, and may lie in `out`.
+  template <class T, class Z>
+  __attribute__((noinline)) void apply(const Z* z, Index z_stride, const Map residual,
+                                       const Map out, Pixels pixels, Index first,
                                        Index channels) const {
-    const Epilogue local{center + first, scale + first, shift + first, act};
-    for (Index p = pixel; p < pixel + count; ++p, z += z_stride) {
+    const Epilogue local{center + first, scale + first, shift + first, gains, act};
+    for (Index i = 0, p = pixels.first; i < pixels.count; ++i, p += pixels.step, z += z_stride) {
       const T* add = residual ? residual.at<T>(p) + first : nullptr;
       T* to = out.at<T>(p) + first;
+      const float gain = gains ? gains[p] : 1.f;
       for_each_quad(channels, [&](Index c, auto lanes) AGRIKERN_LAMBDA {
-        const auto y = local.act(local.affine(load(z + c, lanes), c, lanes));
+        auto y = local.act(local.affine(load(z + c, lanes), c, lanes));
+        if (local.gains) y = y * gain;
         store(to + c, add ? y + load(add + c, lanes) : y, lanes);
       });
     }
@@ -114,13 +73,9 @@ void with_epilogue(Team& team, const EpilogueArgs& args, Index channels, Body&& 
   for (Index c = 0; c < channels; ++c)
     scale[c] = (args.weight ? args.weight[c] : 1.f) * args.rstd(c);
 
-  const auto with = [&](auto act) { body(Epilogue<decltype(act)>{center, scale, shift, act}); };
-  switch (args.activation) {
-    case 0: return with(Identity{});
-    case 1: return with(Silu{});
-    case 2: return with(Relu{});
-    default: return with(LeakyRelu{args.slope});
-  }
+  with_activation(args.activation, args.slope, [&](auto act) {
+    body(Epilogue<decltype(act)>{center, scale, shift, args.gains, act});
+  });
 }
 
 }  // namespace agrikern

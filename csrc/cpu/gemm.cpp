@@ -8,7 +8,7 @@ namespace {
 constexpr int kUnroll = 4;
 
 // `ahead` moves on by `ahead_step` floats per kUnroll steps of depth, and is prefetched.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, int DepthStride>
 void tile(const Product& product, Index row, const float* ahead, Index ahead_step) {
   Vec sums[Rows][Vectors] = {};
   const float* b = product.b;
@@ -19,7 +19,7 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
     const auto advance = [&](int steps) AGRIKERN_LAMBDA {
       b += steps * kPanel;
       AGRIKERN_UNROLL
-      for (int r = 0; r < Rows; ++r) a[r] = opaque(a[r] + steps);
+      for (int r = 0; r < Rows; ++r) a[r] = opaque(a[r] + steps * DepthStride);
     };
     const auto step = [&](int k) AGRIKERN_LAMBDA {
       Vec weights[Vectors];
@@ -27,7 +27,7 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
       for (int v = 0; v < Vectors; ++v) weights[v] = load(b + k * kPanel + v * kLanes);
       AGRIKERN_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec value = splat(a[r][k]);
+        const Vec value = splat(a[r][k * DepthStride]);
         AGRIKERN_UNROLL
         for (int v = 0; v < Vectors; ++v) multiply_add(sums[r][v], value, weights[v]);
       }
@@ -57,15 +57,15 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
   }
 }
 
-template <int... I>
+template <int DepthStride, int... I>
 constexpr auto tile_table(std::integer_sequence<int, I...>) {
-  return std::array{tile<I % kTileRows + 1, I / kTileRows + 1>...};
+  return std::array{tile<I % kTileRows + 1, I / kTileRows + 1, DepthStride>...};
 }
-constexpr auto kTiles = tile_table(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
 
-}  // namespace
-
-void multiply(const Product& product) {
+template <int DepthStride>
+void run_tiles(const Product& product) {
+  static constexpr auto kTiles =
+      tile_table<DepthStride>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
   const auto* tiles = &kTiles[(ceil_div(product.columns, kLanes) - 1) * kTileRows];
   Index depth = 0;
   for (Index i = 0; i < product.parts; ++i) depth += product.a[i].depth;
@@ -81,5 +81,10 @@ void multiply(const Product& product) {
     row += rows;
   }
 }
+
+}  // namespace
+
+void multiply(const Product& product) { run_tiles<1>(product); }
+void multiply_panels(const Product& product) { run_tiles<kPanel>(product); }
 
 }  // namespace agrikern

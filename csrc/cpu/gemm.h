@@ -33,4 +33,7 @@ struct Product {
 
 void multiply(const Product& product);
 
+// The same for one part of A that is itself a panel, [depth][kPanel], with A's rows as its columns.
+void multiply_panels(const Product& product);
+
 }  // namespace agrikern

@@ -41,12 +41,108 @@ struct Geometry {
   Pair stride, padding, dilation;
 };
 
+// Winograd takes one source and a 3×3 filter, at stride 1 or 2. Its transposed form is the input
+// gradient of stride 2, with a padding equal to a dilation of 1 or 3.
+enum Algorithm { kDirect, kWinograd, kTransposedWinograd };
+
 Index packed_size(Filter filter);
 void pack_filter(Team& team, Filter filter, float* packed);
 // `packed` is pack_filter's result, or null to pack the filter now. Several sources, or an
 // upsampled one, need a 1×1 filter with stride 1 and no padding.
 void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const float* packed,
-                  Geometry geometry, bool winograd, EpilogueArgs args, Map residual, Map out);
+                  Geometry geometry, int algorithm, EpilogueArgs args, Map residual, Map out);
+
+// conv_weight_gradient.cpp. For a pointwise filter, or one that Winograd takes. The result is a
+// contiguous [out][in][y][x].
+void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, bool winograd,
+                          float* grad_weight);
+
+// depthwise.cpp. `weight` is [C][size][size], with size 3, 5 or 7, and the padding is size / 2.
+struct Stencil {
+  const float* weight;
+  Index size, stride;
+};
+// `transposed` gives the input's gradient from the output's. Where `copy` is a map, it takes
+// x + `copy_residual`: the other half of a Ghost conv.
+void depthwise_forward(Team& team, Map x, Stencil stencil, bool transposed, EpilogueArgs args,
+                       Map residual, Map out, Map copy_residual, Map copy);
+void depthwise_weight_gradient(Team& team, Map grad, Map x, Stencil stencil, float* grad_weight);
+
+// gates.cpp. Sums over an image are split into `spans`.
+struct Mlp {
+  const float *first, *first_bias, *second, *second_bias;  // without `second`, one linear layer
+  Index hidden;
+  float slope;
+  bool with_max, hard_sigmoid;
+};
+// `pooled` is [B][2][C]: the mean and the maximum. `gate` is [B][C].
+void channel_gate(Team& team, Map x, Mlp mlp, Index spans, float* pooled, float* gate);
+
+// The spatial half. `planes` is [B][2][H + size − 1][W + size − 1], with zero borders, and holds
+// the mean and the maximum of gate · x over the channels. `logits` is [B][H][W], or null for no
+// such half.
+struct Spatial {
+  const float *weight, *bias;  // [2][size][size], and one value or null
+  Index size;
+  bool max_first, share_ties;
+  float *planes, *logits;
+};
+void spatial_logits(Team& team, Map x, const float* gate, Spatial spatial);
+void apply_gates(Team& team, Map x, const float* gate, const float* logits, Map out);
+
+// gates_backward.cpp. A tie is the first position of a maximum or, if shared, the number of them.
+void logit_gradient(Team& team, Map grad, Map x, const float* gate, Spatial spatial,
+                    float* grad_logits, float* ties);
+// `grad_logits` is padded as `planes` is. `grad_planes` is [B][2][H][W], and `partial` is
+// [B][2][size][size].
+void spatial_conv_gradient(Team& team, Map x, Spatial spatial, const float* grad_logits,
+                           float* grad_planes, float* partial);
+struct GateGradient {
+  Map grad, x;
+  const float *gate, *pooled;
+  Spatial spatial;
+  const float *grad_planes, *pixel_ties;
+  bool share_ties;  // of the maximum over an image
+};
+// Both results are [B][spans][C].
+void gate_gradient(Team& team, GateGradient args, Index spans, float* grad_gate, float* ties);
+// `grad_pooled` is already divided by the pixels, and by any shared ties.
+void gated_input_gradient(Team& team, GateGradient args, const float* grad_pooled,
+                          const float* ties, Map grad_x);
+
+// criss_cross.cpp. out = γ · attended + residual; `attended` may be `out`. A null γ is 1.
+struct Qkv {
+  Map q, k, v;
+};
+void criss_cross_forward(Team& team, Qkv in, const float* gamma, Map residual, Map attended,
+                         float* log_sums, Map out);
+// `deltas` takes Σ grad · attended of each pixel.
+void criss_cross_backward(Team& team, Map grad, Qkv in, const float* gamma, Map attended,
+                          const float* log_sums, float* deltas, Qkv grads);
+
+// bifpn.cpp. `normalization` is a position in ops.bifpn.reference.NORMALIZATIONS.
+struct Weighting {
+  const float* weights;
+  int normalization;
+  float eps;
+  int activation;
+  float slope;
+};
+void weighted_sum_forward(Team& team, std::vector<Source> sources, Weighting weighting, Map out);
+// `dots` takes the gradient of each normalised weight.
+void weighted_sum_backward(Team& team, Map grad, std::vector<Source> sources, Weighting weighting,
+                           std::vector<Map> grads, float* dots);
+
+// atrous.cpp. `sums` is [B][spans][C] of Σ weight · x, where a null `pixel_weights` is all ones.
+void channel_sums(Team& team, Map x, const float* pixel_weights, Index spans, float* sums);
+// out = epilogue(x + offsets[image] + gains[pixel] · direction), and projections[pixel] =
+// (x + offsets[image]) · direction. Each of the last three may be null.
+void add_context(Team& team, Map x, const float* offsets, const float* direction,
+                 const float* gains, float* projections, EpilogueArgs args, Map out);
+// out = far + switch · (near − far)
+void blend_forward(Team& team, Map near, Map far, const float* switches, Map out);
+void blend_backward(Team& team, Map grad, Map near, Map far, const float* switches, Map grad_near,
+                    Map grad_far, float* grad_switches);
 
 // pyramid.cpp. With `cascade`, each level pools the one before it; otherwise each pools x.
 void pyramid_pool_forward(Team& team, Map x, std::vector<Index> radii, bool cascade, Map out);

@@ -15,6 +15,7 @@ struct Map {
   Index batch = 0, channels = 0, height = 0, width = 0, stride = 0;
 
   explicit operator bool() const { return data != nullptr; }
+  Index area() const { return height * width; }
   Index pixels() const { return batch * height * width; }
 
   template <class T = float>

@@ -59,6 +59,24 @@ AGRIKERN_INLINE void for_each_quad(Index size, Body&& body) {
   for_each_vector(size - done, [&](Index i, int count) AGRIKERN_LAMBDA { body(done + i, count); });
 }
 
+// A Vec or a Quad folded into one vector, on the way to a sum or a maximum over its lanes.
+AGRIKERN_INLINE Vec add_parts(Vec v) { return v; }
+AGRIKERN_INLINE Vec add_parts(const Quad& v) {
+  return (v.part[0] + v.part[1]) + (v.part[2] + v.part[3]);
+}
+AGRIKERN_INLINE Vec max_of_parts(Vec v, int count) { return first_lanes(v, count, -kInfinity); }
+AGRIKERN_INLINE Vec max_of_parts(const Quad& v, Four) {
+  return max(max(v.part[0], v.part[1]), max(v.part[2], v.part[3]));
+}
+
+AGRIKERN_INLINE float dot(const float* a, const float* b, Index size) {
+  Vec sum{};
+  for_each_quad(size, [&](Index i, auto count) AGRIKERN_LAMBDA {
+    sum += add_parts(load(a + i, count) * load(b + i, count));
+  });
+  return sum_of_lanes(sum);
+}
+
 // Keeps NaN. GCC compiles the plain form to a compare and a blend for each bound.
 AGRIKERN_INLINE Vec clamp(Vec x, float low, float high) {
 #if defined(__AVX2__) && !defined(__AVX512F__) && !defined(AGRIKERN_WIDE)

@@ -44,7 +44,7 @@ template <>
 struct Wire<Map> : TupleWire<Map, void*, DType, Index, Index, Index, Index, Index> {};
 template <>
 struct Wire<EpilogueArgs>
-    : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int, float> {};
+    : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int, float, Floats> {};
 template <>
 struct Wire<Filter>
     : TupleWire<Filter, Floats, Index, Index, Index, Index, Index, Index, Index, Index, bool> {};
@@ -52,6 +52,19 @@ template <>
 struct Wire<Source> : TupleWire<Source, Map, bool> {};
 template <>
 struct Wire<Geometry> : TupleWire<Geometry, Pair, Pair, Pair> {};
+template <>
+struct Wire<Stencil> : TupleWire<Stencil, Floats, Index, Index> {};
+template <>
+struct Wire<Mlp> : TupleWire<Mlp, Floats, Floats, Floats, Floats, Index, float, bool, bool> {};
+template <>
+struct Wire<Spatial> : TupleWire<Spatial, Floats, Floats, Index, bool, bool, float*, float*> {};
+template <>
+struct Wire<GateGradient>
+    : TupleWire<GateGradient, Map, Map, Floats, Floats, Spatial, Floats, Floats, bool> {};
+template <>
+struct Wire<Qkv> : TupleWire<Qkv, Map, Map, Map> {};
+template <>
+struct Wire<Weighting> : TupleWire<Weighting, Floats, int, float, int, float> {};
 
 template <class T>
 struct Wire<std::vector<T>> {
@@ -117,6 +130,24 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(norm_act_backward);
   AGRIKERN_BIND(pack_filter);
   AGRIKERN_BIND(conv_forward);
+  AGRIKERN_BIND(conv_weight_gradient);
+  AGRIKERN_BIND(depthwise_forward);
+  AGRIKERN_BIND(depthwise_weight_gradient);
+  AGRIKERN_BIND(channel_gate);
+  AGRIKERN_BIND(spatial_logits);
+  AGRIKERN_BIND(apply_gates);
+  AGRIKERN_BIND(logit_gradient);
+  AGRIKERN_BIND(spatial_conv_gradient);
+  AGRIKERN_BIND(gate_gradient);
+  AGRIKERN_BIND(gated_input_gradient);
+  AGRIKERN_BIND(criss_cross_forward);
+  AGRIKERN_BIND(criss_cross_backward);
+  AGRIKERN_BIND(weighted_sum_forward);
+  AGRIKERN_BIND(weighted_sum_backward);
+  AGRIKERN_BIND(channel_sums);
+  AGRIKERN_BIND(add_context);
+  AGRIKERN_BIND(blend_forward);
+  AGRIKERN_BIND(blend_backward);
   AGRIKERN_BIND(pyramid_pool_forward);
   AGRIKERN_BIND(pyramid_pool_backward);
   AGRIKERN_BIND(max_pool_forward);

@@ -130,8 +130,9 @@ void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map ou
   with_dtype(z.dtype, [&](auto zero) {
     with_epilogue(team, args, z.channels, [&](auto epilogue) {
       team.split(z.pixels(), z.channels, [&](Range range) {
-        epilogue.apply(z.at<decltype(zero)>(range.begin), z.stride, residual, out, range.begin,
-                       range.size(), 0, z.channels);
+        using T = decltype(zero);
+        epilogue.template apply<T>(z.at<T>(range.begin), z.stride, residual, out,
+                                   {range.begin, range.size()}, 0, z.channels);
       });
     });
   });

@@ -35,6 +35,7 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+constexpr float kInfinity = __builtin_inff();
 constexpr int kLineFloats = 16;  // one 64-byte cache line
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -143,6 +144,28 @@ AGRIKERN_INLINE Vec shuffle(Vec a, Vec b) {
 #else
   return __builtin_shuffle(a, b, Ints{I...});
 #endif
+}
+
+template <int Step, class Combine, int... I>
+AGRIKERN_INLINE float fold_lanes(Vec v, Combine combine, std::integer_sequence<int, I...> lanes) {
+  v = combine(v, shuffle<(I ^ Step)...>(v, v));
+  if constexpr (Step > 1) return fold_lanes<Step / 2>(v, combine, lanes);
+  return v[0];
+}
+
+// Neither of these two promises to keep a NaN.
+AGRIKERN_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+AGRIKERN_INLINE float max_of_lanes(Vec v) {
+  return fold_lanes<kLanes / 2>(
+      v, [](Vec a, Vec b) AGRIKERN_LAMBDA { return max(a, b); }, kEachLane);
+}
+AGRIKERN_INLINE float sum_of_lanes(Vec v) {
+  return fold_lanes<kLanes / 2>(v, [](Vec a, Vec b) AGRIKERN_LAMBDA { return a + b; }, kEachLane);
+}
+
+// `v` in the first `count` lanes, and `rest` in the others.
+AGRIKERN_INLINE Vec first_lanes(Vec v, int count, float rest) {
+  return count == kLanes ? v : kLaneNumbers < count ? v : splat(rest);
 }
 
 // Swaps the off-diagonal Step × Step blocks, then those of half the size.

@@ -96,6 +96,17 @@ class Team {
     run(tasks, [&](Index task, Index) { body(Range(items, tasks, task)); });
   }
 
+  // Calls body(image, span, its pixels), numbering spans through the batch. A kernel that sums over
+  // an image writes one partial result per span.
+  template <class Body>
+  void each_span(Index images, Index area, Index spans, Body&& body) const {
+    run(images * spans, [&](Index task, Index) {
+      Range pixels(area, spans, task % spans);
+      pixels.begin += task / spans * area, pixels.end += task / spans * area;
+      body(task / spans, task, pixels);
+    });
+  }
+
  private:
   char* scratch_;
   Index capacity_, used_ = 0;

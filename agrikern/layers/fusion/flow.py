@@ -76,7 +76,7 @@ class Feature:
     def map(self) -> Tensor:
         """As one channels-last tensor."""
         sources = self.sources
-        if len(sources) > 1 or sources[0].upsample:
+        if len(sources) > 1 or sources[0].upsample or sources[0].scale is not None:
             self._sources = sources = (Source(channels_last(join(sources))),)
         return sources[0].tensor
 

@@ -55,7 +55,7 @@ class Upsample(Step):
 
     def __call__(self, x: Feature) -> Feature:
         sources = (Source(x.map),) if any(s.upsample for s in x.sources) else x.sources
-        return x.with_sources([Source(tensor, upsample=True) for tensor, _ in sources])
+        return x.with_sources([source._replace(upsample=True) for source in sources])
 
 
 class MaxPool(Step):

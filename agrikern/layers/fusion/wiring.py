@@ -16,7 +16,7 @@ def concatenate(parts: Sequence[Feature]) -> Feature:
     """Along dimension 1. Maps are only listed, for the next conv to read in place."""
     if all(part.is_map for part in parts):
         sources = [source for part in parts for source in part.sources]
-        if len({(x.dtype, len(x), Source(x, up).size) for x, up in sources}) == 1:
+        if len({(s.tensor.dtype, len(s.tensor), s.size) for s in sources}) == 1:
             return parts[0].with_sources(sources)
     return parts[0].with_value(torch.cat([part.plain() for part in parts], 1))
 

@@ -16,13 +16,14 @@ from torch.autograd.function import once_differentiable
 from agrikern.ops.activation import Activation
 from agrikern.ops.conv import arguments, reference
 from agrikern.ops.conv.arguments import Filter, Geometry, Pair, Source
+from agrikern.ops.depthwise import depthwise_bn_act
 from agrikern.ops.layout import channels_last, in_layout
-from agrikern.ops.norm import Epilogue, Norm, check_norm
+from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import OP as NORM_OP
 from agrikern.ops.norm_act import batch_norm_act
-from agrikern.runtime.backend import autocast_dtype, needs_graph, needs_reference, side_for
-from agrikern.runtime.maps import check_map, check_tensor, is_channels_last
-from agrikern.runtime.op import GPU_DTYPES, Op
+from agrikern.runtime.backend import needs_graph, needs_reference, side_for
+from agrikern.runtime.maps import cast, matmul_dtypes, check_map, check_tensor, is_channels_last
+from agrikern.runtime.op import Op
 
 OP = Op("conv")
 
@@ -45,10 +46,7 @@ def conv_bn_act(
     A list stands for its concatenation along the channels, which a 1×1 convolution never writes.
     The result is channels-last if the weight or every source is.
     """
-    parts: Any = x if isinstance(x, list | tuple) and not isinstance(x, Source) else [x]
-    if not parts:
-        raise ValueError("x must hold at least one source, got none")
-    sources = [part if isinstance(part, Source) else Source(part) for part in parts]
+    sources = arguments.as_sources("x", x)
     geometry = Geometry.of(stride, padding, dilation, groups)
     filter_ = weight if isinstance(weight, Filter) else Filter(weight)
     check_norm(norm)
@@ -66,28 +64,30 @@ def convolve(
 ) -> Tensor:
     """`conv_bn_act`, once its options are in their one form."""
     weight, state = filter_.weight, norm.tensors if norm else ()
-    tensors = (*(source.tensor for source in sources), weight, bias, residual, *state)
-    if needs_reference(*tensors):
-        return batch_norm_act(
-            reference.conv(sources, weight, bias, geometry), norm, activation, residual
-        )
-    dtype = _check(sources, weight, bias, geometry, norm, residual)
-    if side_for(weight) == "reference":
-        return batch_norm_act(
-            reference.conv(sources, weight, bias, geometry), norm, activation, residual
-        )
+    scales = [source.scale for source in sources if source.scale is not None]
+    tensors = (*(source.tensor for source in sources), *scales, weight, bias, residual, *state)
+    traced = needs_reference(*tensors)
+    dtype = None if traced else _check(sources, weight, bias, geometry, norm, residual)
+    if dtype is None or side_for(weight) == "reference":
+        z = reference.conv(sources, weight, bias, geometry)
+        return batch_norm_act(z, norm, activation, residual)
 
-    keep_layout = is_channels_last(weight) or all(is_channels_last(x) for x, _ in sources)
-    sources = [Source(channels_last(_cast(x, dtype)), upsample) for x, upsample in sources]
+    keep_layout = is_channels_last(weight) or all(is_channels_last(s.tensor) for s in sources)
+    sources = [Source(channels_last(cast(x, dtype)), up, scale) for x, up, scale in sources]
+    if not geometry.is_pointwise(weight):
+        sources = [Source(channels_last(reference.join(sources)))]
+    elif scales:  # they go into the weight's columns, so no map is touched
+        filter_ = Filter(weight := _scale_columns(weight, sources))
+    if geometry.is_depthwise(weight):
+        options = norm, activation, residual, geometry.stride[0]
+        return in_layout(depthwise_bn_act(sources[0].tensor, weight, bias, *options), keep_layout)
     if weight.dtype is not dtype:
         filter_ = Filter(weight := weight.to(dtype))
-    if not geometry.is_pointwise(weight) and (len(sources) > 1 or sources[0].upsample):
-        sources = [Source(channels_last(reference.join(sources)))]
     kernels = OP.kernels(sources[0].tensor, sources, weight, geometry)
 
     if needs_graph(*tensors) or (norm and norm.uses_batch_statistics):
         if kernels:
-            maps, upsampled = zip(*sources, strict=True)
+            maps, upsampled, _ = zip(*sources, strict=True)
             y = _Conv.apply(kernels, geometry, upsampled, weight, bias, *maps)
         else:
             y = reference.conv(sources, weight, bias, geometry)
@@ -108,8 +108,10 @@ def pack_filter(weight: Tensor, groups: int = 1) -> Filter:
     return Filter(weight.contiguous(memory_format=torch.channels_last))
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype is dtype else x.to(dtype)
+def _scale_columns(weight: Tensor, sources: Sequence[Source]) -> Tensor:
+    one = weight.new_ones(())
+    columns = [(one if scale is None else scale).expand(x.shape[1]) for x, _, scale in sources]
+    return weight * torch.cat(columns).view(1, -1, 1, 1)
 
 
 def _check(
@@ -123,15 +125,14 @@ def _check(
     """Returns the dtype of the result."""
     first = sources[0].tensor
     check_map("x" if len(sources) == 1 else "x[0]", first)
-    cast, device = autocast_dtype(first), first.device
-    dtype, dtypes = (cast, GPU_DTYPES) if cast else (first.dtype, (first.dtype,))
+    device, (dtype, dtypes) = first.device, matmul_dtypes(first)
     arguments.check(sources, weight, geometry, dtypes)
     if bias is not None:
         check_tensor("bias", bias, weight.shape[:1], device, dtypes)
+    shape = arguments.output_shape(sources, weight, geometry)
     if norm:
-        norm.check(weight.shape[0], device, dtype)
+        norm.check(shape, device, dtype)
     if residual is not None:
-        shape = arguments.output_shape(sources, weight, geometry)
         check_tensor("residual", residual, shape, device, (dtype,))
     return dtype
 
@@ -146,14 +147,12 @@ def _infer(
     activation: Activation,
     residual: Tensor | None,
 ) -> Tensor:
-    epilogue = norm.epilogue(activation) if norm else Epilogue(bias=bias, activation=activation)
-    if epilogue.mean is not None and bias is not None:
-        epilogue = epilogue._replace(mean=epilogue.mean.float() - bias)
+    epilogue = inference_epilogue(bias, norm, activation)
     if kernels:
         return kernels.forward(sources, filter_, geometry, epilogue, residual)
     if norm_kernels := NORM_OP.kernels(sources[0].tensor):
         z = channels_last(reference.conv(sources, filter_.weight, None, geometry))
-        return norm_kernels.forward(z, epilogue, residual)
+        return norm_kernels.forward(z, epilogue, residual, z)
     z = reference.conv(sources, filter_.weight, bias, geometry)
     return batch_norm_act(z, norm, activation, residual)
 

@@ -1,7 +1,7 @@
 """What a convolution reads, and the checks on it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,23 @@ class Source(NamedTuple):
 
     tensor: Tensor
     upsample: bool = False  # nearest, ×2
+    scale: Tensor | None = None  # one value
 
     @property
     def size(self) -> Pair:
         _, _, height, width = self.tensor.shape
         return (2 * height, 2 * width) if self.upsample else (height, width)
+
+    def stored_size(self, size: Pair) -> tuple[Any, ...]:
+        """The size that its tensor needs, to be read at this one. Odd sides halve to a fraction."""
+        return tuple(n / 2 if n % 2 else n // 2 for n in size) if self.upsample else size
+
+
+def as_sources(name: str, value: Any) -> list[Source]:
+    parts = value if isinstance(value, list | tuple) and not isinstance(value, Source) else [value]
+    if not parts:
+        raise ValueError(f"{name} must hold at least one source, got none")
+    return [part if isinstance(part, Source) else Source(part) for part in parts]
 
 
 def _pair(name: str, value: int | Sequence[int], least: int) -> Pair:
@@ -57,6 +69,13 @@ class Geometry(NamedTuple):
         """Whether the convolution is one matrix product over unmoved pixels."""
         return self == POINTWISE and weight.shape[2:] == (1, 1)
 
+    def is_depthwise(self, weight: Tensor) -> bool:
+        """Whether it is one centred 3×3, 5×5 or 7×7 stencil per channel, at stride 1 or 2."""
+        channels, width, size, across = weight.shape
+        stencil = self.groups == channels > 1 and width == 1 and size == across in (3, 5, 7)
+        centred = self.padding == (size // 2, size // 2) and self.dilation == (1, 1)
+        return stencil and centred and self.stride in ((1, 1), (2, 2))
+
 
 POINTWISE = Geometry()
 
@@ -80,12 +99,14 @@ def check(
     """Expects that the first source is a map."""
     first, channels = sources[0].tensor, sources[0].tensor.shape[1]
     height, width = sources[0].size
-    for i, (tensor, upsample) in enumerate(sources[1:], 1):
-        check_map(f"x[{i}]", tensor)
-        size = (height / 2, width / 2) if upsample else (height, width)
-        shape = (first.shape[0], tensor.shape[1], *(n if n % 1 else int(n) for n in size))
-        check_tensor(f"x[{i}]", tensor, shape, first.device, dtypes)  # type: ignore[arg-type]
+    for i, source in enumerate(sources[1:], 1):
+        check_map(f"x[{i}]", tensor := source.tensor)
+        shape = (first.shape[0], tensor.shape[1], *source.stored_size((height, width)))
+        check_tensor(f"x[{i}]", tensor, shape, first.device, dtypes)
         channels += tensor.shape[1]
+    for i, source in enumerate(sources):
+        if source.scale is not None:
+            check_tensor(f"x[{i}].scale", source.scale, (), first.device, (*dtypes, torch.float32))
 
     check_map("weight", weight)
     out_channels, _, *kernel = weight.shape

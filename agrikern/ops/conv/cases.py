@@ -9,7 +9,7 @@ from agrikern.ops.conv.arguments import Geometry, Pair
 from agrikern.runtime.case import PYRAMID, Call, Case, Shape
 
 
-class _Foldable(Call):
+class Foldable(Call):
     """Lets `bench` fold the norm, as it does for a layer's eager baseline."""
 
     weight: Any
@@ -55,7 +55,7 @@ def case(
     def module() -> nn.Module:
         bn = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03) if norm else None
         weight = (out_channels, in_channels, *kernel)
-        return _Foldable(call, weight=weight, bias=(out_channels,) if bias else None, bn=bn)
+        return Foldable(call, weight=weight, bias=(out_channels,) if bias else None, bn=bn)
 
     out = (shapes[0][0], out_channels, *Geometry.of(**options).output_size(size, kernel))
     return Case(name, module, [list(shapes), *[out] * residual], timed)
@@ -77,6 +77,8 @@ CASES = [
     case("winograd-stride-2", [(2, 65, 31, 23)], 81, (3, 3), stride=2),
     case("concat-3x3", [(2, 8, 4, 3), (2, 9, 8, 6)], 16, (3, 3)),
     case("dilated", [(2, 15, 9, 11)], 20, (3, 3), dilation=3, padding=3),
+    case("winograd-dilated", [(2, 48, 23, 24)], 56, (3, 3), dilation=3, padding=3),
+    case("winograd-dilated-stride-2", [(2, 72, 47, 24)], 80, (3, 3), stride=2, dilation=3, padding=3),
     case("1x5-stride-2x1", [(2, 9, 8, 11)], 18, (1, 5), stride=(2, 1)),
     case("strided-1x1", [(2, 20, 7, 9)], 12, stride=2),
     case("groups-2", [(2, 16, 6, 7)], 24, (3, 3), groups=2),

@@ -11,6 +11,8 @@ from agrikern.runtime import native
 from agrikern.runtime.maps import new_map
 from agrikern.runtime.native import dense, view
 
+DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
+
 
 def refusal(x: Tensor, sources: Sequence[Source], weight: Tensor, geometry: Geometry) -> str | None:
     if x.dtype is not torch.float32:
@@ -35,10 +37,12 @@ def prefers_winograd(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -
     """Compares multiplies, counting each transform as so many channels more."""
     out_channels, in_channels, *kernel = weight.shape
     points = {(1, 1): 36, (2, 2): 81}.get(geometry.stride)
-    if kernel != [3, 3] or geometry.dilation != (1, 1) or points is None:
+    if kernel != [3, 3] or points is None:
         return False
     batch, _, height, width = shape
-    tiles = batch * -(-height // 4) * -(-width // 4)
+    tiles = batch
+    for size, dilation in zip((height, width), geometry.dilation, strict=True):
+        tiles *= size // (4 * dilation) * dilation + min(size % (4 * dilation), dilation)
     # A transform works on whole vectors, however few the channels.
     per_point = in_channels * out_channels + 10 * (max(in_channels, 16) + max(out_channels, 16))
     winograd = points * tiles * per_point + 200 * in_channels * out_channels
@@ -51,33 +55,50 @@ def forward(
     geometry: Geometry,
     epilogue: Epilogue,
     residual: Tensor | None,
-    flipped: bool = False,
+    gains: Tensor | None = None,
 ) -> Tensor:
+    """`gains` has one value per output pixel, which scales it before the residual is added."""
     weight, packed, level = filter_
-    shape = output_shape(sources, weight, geometry)
-    out, args, fields = (
-        new_map(weight, shape),
-        EpilogueArgs(epilogue, shape[1]),
-        _filter(weight, flipped),
-    )
+    shape, fields = output_shape(sources, weight, geometry), _filter(weight)
+    out = new_map(weight, shape)
+    args = EpilogueArgs(epilogue, shape[1], dense(gains, shape[0] * shape[2] * shape[3]))
     panels = 0
     if packed is not None and level == native.level():
         panels = dense(packed, native.library().packed_size(fields))
-    inputs = [(view(x), upsample) for x, upsample in sources], fields, panels, geometry[:3]
-    winograd = prefers_winograd(weight, geometry, shape)
-    native.call("conv_forward", *inputs, winograd, args.fields, view(residual), view(out))
+    inputs = [(view(s.tensor), s.upsample) for s in sources], fields, panels, geometry[:3]
+    algorithm = WINOGRAD if prefers_winograd(weight, geometry, shape) else DIRECT
+    native.call("conv_forward", *inputs, algorithm, args.fields, view(residual), view(out))
     return out
 
 
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, of_x: bool, of_weight: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    # At stride 1 the input's gradient is a conv of the output's, with the filter turned about.
+    winograd = prefers_winograd(weight, geometry, grad.shape)
+    grad_x = _input_gradient(grad, x, weight, geometry, winograd) if of_x else None
+    grad_weight = None
+    if of_weight and (winograd or geometry.is_pointwise(weight)):
+        grad_weight = weight.new_empty(weight.shape)
+        inputs = view(grad), view(x), geometry[:3], winograd
+        native.call("conv_weight_gradient", *inputs, dense(grad_weight, weight.numel()))
+    missing = of_x and grad_x is None, of_weight and grad_weight is None
+    others = pytorch_gradients(grad, x, weight, geometry, *missing)
+    return others[0] if missing[0] else grad_x, others[1] if missing[1] else grad_weight
+
+
+def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, winograd: bool) -> Tensor | None:
+    """A conv of the output's gradient with the filter turned about, where a kernel covers it."""
+    turned = weight.transpose(0, 1)
     (pad_y, pad_x), (step_y, step_x) = geometry.padding, geometry.dilation
     padding = step_y * (weight.shape[2] - 1) - pad_y, step_x * (weight.shape[3] - 1) - pad_x
-    own = of_x and geometry.stride == (1, 1) and min(padding) >= 0
-    grad_x, grad_weight = pytorch_gradients(grad, x, weight, geometry, of_x and not own, of_weight)
-    if own:
-        turned, full = Filter(weight.transpose(0, 1)), geometry._replace(padding=padding)
-        grad_x = forward([Source(grad)], turned, full, Epilogue(), None, flipped=True)
-    return grad_x, grad_weight
+    full = geometry._replace(padding=padding)
+    if geometry.stride == (1, 1) and min(padding) >= 0:
+        algorithm = WINOGRAD if prefers_winograd(turned, full, x.shape) else DIRECT
+    elif winograd and geometry.stride == (2, 2) and padding == geometry.dilation in ((1, 1), (3, 3)):
+        algorithm = TRANSPOSED_WINOGRAD
+    else:
+        return None
+    out, args = new_map(x), EpilogueArgs(Epilogue(), x.shape[1])
+    inputs = [(view(grad), False)], _filter(turned, flipped=True), 0, full[:3], algorithm
+    native.call("conv_forward", *inputs, args.fields, view(None), view(out))
+    return out

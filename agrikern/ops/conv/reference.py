@@ -9,7 +9,10 @@ from agrikern.ops.conv.arguments import Geometry, Source
 
 def join(sources: Sequence[Source]) -> Tensor:
     """The one tensor that the sources stand for."""
-    parts = [F.interpolate(x, scale_factor=2.0) if upsample else x for x, upsample in sources]
+    parts = []
+    for x, upsample, scale in sources:
+        x = x if scale is None else x * scale
+        parts.append(F.interpolate(x, scale_factor=2.0) if upsample else x)
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 

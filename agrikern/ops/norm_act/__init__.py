@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from agrikern.ops.activation import Activation
+from agrikern.ops.autograd import only_needed
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm
 from agrikern.ops.norm_act import reference
 from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import check_map, check_tensor, is_channels_last
+from agrikern.runtime.maps import check_map, check_tensor, is_channels_last, new_map
 from agrikern.runtime.op import Op
 
 OP = Op("norm_act")
@@ -33,28 +34,30 @@ def batch_norm_act(
     if residual is not None:
         check_tensor("residual", residual, x.shape, x.device, (x.dtype,))
     if norm:
-        norm.check(x.shape[1], x.device, x.dtype)
-        if norm.uses_batch_statistics and x.numel() == x.shape[1]:
-            raise ValueError(
-                f"Expected more than 1 value per channel when training, got input size {x.shape}"
-            )
+        norm.check(x.shape, x.device, x.dtype)
     kernels = OP.kernels(x)
     if kernels is None:
         return reference.batch_norm_act(x, norm, activation, residual)
 
     z = channels_last(x)
     residual = None if residual is None else channels_last(residual)
-    epilogue = norm.epilogue(activation) if norm else Epilogue(activation=activation)
-    from_batch = norm is not None and norm.uses_batch_statistics
-    if norm and from_batch:
-        mean, var, unbiased_var = kernels.statistics(z.detach())
-        _update_running_statistics(norm, mean, unbiased_var)
-        epilogue = epilogue._replace(mean=mean, var=var)
+    epilogue, from_batch = prepare(kernels, z, norm, activation)
     if needs_graph(z, residual, epilogue.weight, epilogue.bias):
         y = _BatchNormAct.apply(z, residual, kernels, from_batch, *epilogue)
     else:
-        y = kernels.forward(z, epilogue, residual)
+        y = kernels.forward(z, epilogue, residual, new_map(z))
     return in_layout(y, is_channels_last(x))
+
+
+def prepare(kernels: ModuleType, z: Tensor, norm: Norm | None, activation: Activation) -> tuple[Epilogue, bool]:
+    """The epilogue for z, and whether it holds z's own statistics. Updates the running ones."""
+    if norm is None:
+        return Epilogue(activation=activation), False
+    if not norm.uses_batch_statistics:
+        return norm.epilogue(activation), False
+    mean, var, unbiased_var = kernels.statistics(z.detach())
+    _update_running_statistics(norm, mean, unbiased_var)
+    return Epilogue(mean, var, norm.weight, norm.bias, norm.eps, activation), True
 
 
 def _update_running_statistics(norm: Norm, mean: Tensor, var: Tensor) -> None:
@@ -79,7 +82,7 @@ class _BatchNormAct(torch.autograd.Function):
         epilogue = Epilogue(*fields)
         ctx.save_for_backward(z, *epilogue.tensors)
         ctx.kernels, ctx.from_batch, ctx.scalars = kernels, from_batch, fields[4:]
-        return kernels.forward(z, epilogue, residual)
+        return kernels.forward(z, epilogue, residual, new_map(z))
 
     @staticmethod
     @once_differentiable
@@ -88,6 +91,4 @@ class _BatchNormAct(torch.autograd.Function):
         epilogue, grad = Epilogue(*tensors, *ctx.scalars), channels_last(grad)
         grad_z, (grad_weight, grad_bias) = ctx.kernels.backward(grad, z, epilogue, ctx.from_batch)
         grads = grad_z, grad, None, None, None, None, grad_weight, grad_bias, None, None
-        return tuple(
-            g if need else None for g, need in zip(grads, ctx.needs_input_grad, strict=True)
-        )
+        return only_needed(ctx, grads)

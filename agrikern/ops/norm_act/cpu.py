@@ -10,11 +10,11 @@ from agrikern.runtime.native import dense, view
 class EpilogueArgs:
     """The struct of epilogue.h in `fields`, beside the fp32 vectors that it points to."""
 
-    def __init__(self, epilogue: Epilogue, channels: int) -> None:
-        self.vectors = [None if t is None else native.floats(t) for t in epilogue.tensors]
+    def __init__(self, epilogue: Epilogue, channels: int, gains: int = 0) -> None:
+        self.vectors = list(map(native.floats, epilogue.tensors))
         addresses = [dense(vector, channels) for vector in self.vectors]
         activation = epilogue.activation
-        self.fields = (*addresses, epilogue.eps, activation.code, activation.slope)
+        self.fields = (*addresses, epilogue.eps, activation.code, activation.slope, gains)
 
 
 def statistics(z: Tensor) -> Tensor:
@@ -24,8 +24,8 @@ def statistics(z: Tensor) -> Tensor:
     return out
 
 
-def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
-    out, args, dtype = new_map(z), EpilogueArgs(epilogue, z.shape[1]), z.dtype
+def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
+    args, dtype = EpilogueArgs(epilogue, z.shape[1]), z.dtype
     native.call(
         "norm_act_forward", view(z, dtype), args.fields, view(residual, dtype), view(out, dtype)
     )

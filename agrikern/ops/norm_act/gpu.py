@@ -19,9 +19,9 @@ from agrikern.ops.triton_common import (
     store_tile,
 )
 from agrikern.runtime.maps import new_map
-from agrikern.runtime.triton_launch import Tile, ceil_div, launch
+from agrikern.runtime.triton_launch import TARGET_BLOCKS, Tile, ceil_div, launch
 
-MAX_SPANS = 512  # about four blocks for each of an H100's 132 SMs, even with one channel block
+MAX_SPANS = TARGET_BLOCKS
 MERGE = Tile(pixels=MAX_SPANS, channels=8)
 
 
@@ -68,14 +68,14 @@ def merge_statistics_kernel(partial, out, pixels, span, channels,
 
 
 @triton.jit(do_not_specialize=["pixels"])
-def forward_kernel(z, z_stride, residual, residual_stride, out, pixels, channels,
+def forward_kernel(z, z_stride, residual, residual_stride, out, out_stride, pixels, channels,
                    mean, var, weight, bias, eps, slope,
                    ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
     norm = load_norm(mean, var, weight, bias, eps, c, channels)
     y = finish_tile(load_tile(z, z_stride, p, c, mask), norm, slope, ACT, residual, residual_stride, p, c, mask)
-    store_tile(out, channels, p, c, mask, y)
+    store_tile(out, out_stride, p, c, mask, y)
 
 
 @triton.jit
@@ -152,9 +152,9 @@ def statistics(z: Tensor) -> Tensor:
     return out
 
 
-def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
-    work, out = _Work(z), new_map(z)
-    arguments = *map_args(z), *map_args(residual), out, work.pixels, work.channels
+def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
+    work = _Work(z)
+    arguments = *map_args(z), *map_args(residual), *map_args(out), work.pixels, work.channels
     launch(forward_kernel, work.grid, z, *arguments, **epilogue_args(epilogue), **work.blocks)
     return out
 

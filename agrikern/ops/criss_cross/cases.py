@@ -1,0 +1,26 @@
+from typing import Any
+
+from torch import Tensor
+
+from agrikern.ops import criss_cross_attention
+from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+
+
+def case(name: str, shape: Shape, depth: int, whole: bool = True, timed: bool = False) -> Case:
+    """`whole` adds γ and the residual."""
+
+    def call(self: Any, q: Tensor, k: Tensor, v: Tensor, residual: Tensor | None = None) -> Tensor:
+        return criss_cross_attention(q, k, v, self.gamma, residual)
+
+    shapes = [(shape[0], depth, *shape[2:])] * 2 + [shape] * (1 + whole)
+    return Case(name, lambda: Call(call, gamma=(1,) if whole else None), shapes, timed)
+
+
+CASES = [
+    case("non-square", (2, 80, 5, 7), 16),
+    case("long-rows", (1, 17, 3, 37), 3, whole=False),
+    case("long-columns", (1, 24, 35, 2), 5, whole=False),
+    case("one-row", (2, 15, 1, 9), 7, whole=False),
+    case("one-column", (2, 8, 6, 1), 1, whole=False),
+    *(case(level, (4, c, side, side), c // 8, timed=True) for level, (c, side) in PYRAMID.items()),
+]

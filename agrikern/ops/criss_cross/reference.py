@@ -1,0 +1,22 @@
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from agrikern.runtime.backend import autocast_dtype
+
+
+def criss_cross_attention(q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None) -> Tensor:
+    height, wide = q.shape[2], torch.promote_types(q.dtype, torch.float32)
+    # Unscaled logits overflow half precision.
+    with torch.autocast(q.device.type, enabled=False) if autocast_dtype(q) else nullcontext():
+        q, k = q.to(wide), k.to(wide)
+        column = torch.einsum("bdyx,bdix->byxi", q, k)
+        row = torch.einsum("bdyx,bdyj->byxj", q, k)
+    positions = torch.arange(height, device=q.device)
+    itself = (positions[:, None] == positions)[:, None]  # it counts once, in its row
+    weights = torch.cat((column.masked_fill(itself, -torch.inf), row), 3).softmax(3).to(v.dtype)
+    out = torch.einsum("byxi,bcix->bcyx", weights[..., :height], v)
+    out = out + torch.einsum("byxj,bcyj->bcyx", weights[..., height:], v)
+    out = out if gamma is None else gamma * out
+    return out if residual is None else residual + out

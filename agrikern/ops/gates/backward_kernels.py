@@ -1,0 +1,114 @@
+# mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: E501
+"""CBAM's backward pass in Triton. csrc/cpu/gates_backward.cpp has the formulas."""
+
+import triton
+import triton.language as tl
+
+from agrikern.ops.gates.forward_kernels import load_windows
+from agrikern.ops.triton_common import block_range, image_block, image_span, load_tile, load_vector, store_tile
+
+
+# fmt: off
+@triton.jit
+def no_ties(BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, SHARED: tl.constexpr):
+    return tl.full((BLOCK_P, BLOCK_C), 0.0 if SHARED else float("inf"), tl.float32)
+
+
+@triton.jit
+def note_ties(ties, is_max, position, SHARED: tl.constexpr):
+    """Counts the maxima if they share the gradient, and otherwise keeps the first position."""
+    return ties + is_max.to(tl.float32) if SHARED else tl.where(is_max, tl.minimum(ties, position.to(tl.float32)), ties)
+
+
+@triton.jit(do_not_specialize=["area"])
+def logit_gradient_kernel(grad, grad_stride, x, x_stride, gate, planes, logits, grad_logits, ties, area, channels,
+                          MAX_PLANE: tl.constexpr, SHARED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    image, cell, exists = image_block(area, BLOCK_P)
+    p = image * area + cell
+    best = tl.load(planes + (image * 2 + MAX_PLANE) * area + cell, exists, other=0.0)[:, None]
+    sums, found = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), no_ties(BLOCK_P, BLOCK_C, SHARED)
+    for offset in range(0, channels, BLOCK_C):
+        c = offset + tl.arange(0, BLOCK_C)
+        mask = exists[:, None] & (c < channels)[None, :]
+        inner = load_tile(x, x_stride, p, c, mask) * load_vector(gate + image * channels, c, channels, 0.0)
+        sums += inner * load_tile(grad, grad_stride, p, c, mask)
+        found = note_ties(found, mask & (inner == best), c[None, :], SHARED)
+    s = tl.sigmoid(tl.load(logits + p, exists, other=0.0))
+    tl.store(grad_logits + p, s * (1 - s) * tl.sum(sums, 1), exists)
+    tl.store(ties + p, tl.sum(found, 1) if SHARED else tl.min(found, 1), exists)
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def conv_gradient_kernel(grad_logits, planes, weight, grad_planes, partial, height, width,
+                         SIZE: tl.constexpr, TAPS: tl.constexpr, BLOCK_P: tl.constexpr):
+    # One mirrored window of the logits' gradient serves both planes and both gradients.
+    area, tap = height * width, tl.arange(0, TAPS)
+    image, cell, exists = image_block(area, BLOCK_P)
+    windows = load_windows(grad_logits + image * area, cell, exists, height, width, -1, SIZE, TAPS)
+    for plane in tl.static_range(2):
+        here = (image * 2 + plane) * area + cell
+        taps = load_vector(weight + plane * SIZE * SIZE, tap, SIZE * SIZE, 0.0)
+        tl.store(grad_planes + here, tl.sum(windows * taps, 1), exists)
+        products = windows * tl.load(planes + here, exists, other=0.0)[:, None]
+        tl.store(partial + (tl.program_id(0).to(tl.int64) * 2 + plane) * SIZE * SIZE + tap, tl.sum(products, 0), tap < SIZE * SIZE)
+
+
+@triton.jit
+def inner_gradient(g, inner, logits, planes, grad_planes, ties, image, cell, exists, c, area, channels,
+                   MAX_PLANE: tl.constexpr, SHARED: tl.constexpr):
+    """The gradient of a · x."""
+    if logits is not None:
+        p, at_max = image * area + cell, (image * 2 + MAX_PLANE) * area + cell
+        tie = tl.load(ties + p, exists, other=1.0)[:, None]
+        from_max = tl.load(grad_planes + at_max, exists, other=0.0)[:, None]
+        if SHARED:
+            routed = tl.where(inner == tl.load(planes + at_max, exists, other=0.0)[:, None], from_max / tie, 0.0)
+        else:
+            routed = tl.where(c[None, :].to(tl.float32) == tie, from_max, 0.0)
+        from_mean = tl.load(grad_planes + at_max + (1 - 2 * MAX_PLANE) * area, exists, other=0.0)[:, None] / channels
+        g = g * tl.sigmoid(tl.load(logits + p, exists, other=0.0))[:, None] + from_mean + routed
+    return g
+
+
+@triton.jit(do_not_specialize=["area", "span"])
+def gate_gradient_kernel(grad, grad_stride, x, x_stride, pooled, gate, planes, logits, grad_planes, pixel_ties,
+                         partial, ties, area, span, channels,
+                         MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
+                         BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    image, begin, count = image_span(area, span)
+    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
+    a = load_vector(gate + image * channels, c, channels, 0.0)
+    best = load_vector(pooled + (image * 2 + 1) * channels, c, channels, 0.0)
+    sums, found = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), no_ties(BLOCK_P, BLOCK_C, SHARED)
+    for offset in range(0, count, BLOCK_P):
+        cell, exists = begin + offset + rows, offset + rows < count
+        mask = exists[:, None] & (c < channels)[None, :]
+        value = load_tile(x, x_stride, image * area + cell, c, mask)
+        g = load_tile(grad, grad_stride, image * area + cell, c, mask)
+        sums += value * inner_gradient(g, a * value, logits, planes, grad_planes, pixel_ties, image, cell, exists, c, area, channels, MAX_PLANE, PIXEL_SHARED)
+        found = note_ties(found, mask & (value == best), cell[:, None], SHARED)
+    here = tl.program_id(0).to(tl.int64) * channels + c
+    tl.store(partial + here, tl.sum(sums, 0), c < channels)
+    tl.store(ties + here, tl.sum(found, 0) if SHARED else tl.min(found, 0), c < channels)
+
+
+@triton.jit(do_not_specialize=["area"])
+def input_gradient_kernel(grad, grad_stride, x, x_stride, pooled, gate, planes, logits, grad_planes, pixel_ties,
+                          grad_pooled, ties, grad_x, area, channels,
+                          MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
+                          BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    image, cell, exists = image_block(area, BLOCK_P)
+    p, c = image * area + cell, block_range(1, BLOCK_C)
+    mask = exists[:, None] & (c < channels)[None, :]
+    value, a = load_tile(x, x_stride, p, c, mask), load_vector(gate + image * channels, c, channels, 0.0)
+    g = load_tile(grad, grad_stride, p, c, mask)
+    g = a * inner_gradient(g, a * value, logits, planes, grad_planes, pixel_ties, image, cell, exists, c, area, channels, MAX_PLANE, PIXEL_SHARED)
+    if SHARED:
+        takes = value == load_vector(pooled + (image * 2 + 1) * channels, c, channels, 0.0)
+    else:
+        takes = cell[:, None].to(tl.float32) == load_vector(ties + image * channels, c, channels, 0.0)
+    g += load_vector(grad_pooled + image * 2 * channels, c, channels, 0.0)
+    g += tl.where(takes, load_vector(grad_pooled + (image * 2 + 1) * channels, c, channels, 0.0), 0.0)
+    store_tile(grad_x, channels, p, c, mask, g)
+# fmt: on
