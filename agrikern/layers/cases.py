@@ -1,11 +1,13 @@
 """Every layer at a small awkward size, and at the sizes that detectors give it."""
 
+from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from agrikern import layers
-from agrikern.runtime.case import PYRAMID, Case
+from agrikern.runtime.case import PYRAMID, Case, Shape
+from agrikern.layers.fusion import Feature, Layer, Step, chain, fused
 
 ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
 
@@ -35,4 +37,59 @@ for level, (c, side) in PYRAMID.items():
         Case(f"conv-3x3-{level}", partial(layers.Conv, c, c, 3), shapes, timed=True),
         Case(f"c3-{level}", partial(layers.C3, c, c), shapes, timed=True),
         Case(f"repconv-{level}", partial(layers.RepConv, c, 2 * c), shapes, timed=True),
+    ]
+
+
+class _Junction(Layer):
+    """A BiFPN node as a detector runs it: upsample, weighted concat, and the 1×1 Conv after it."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.up, self.join = nn.Upsample(scale_factor=2), layers.BiFPN_Concat3()
+        self.conv = layers.Conv(3 * channels, channels)
+
+    @fused(lambda self: chain(_UpsampleFirst(chain(self.up)), self.join, self.conv))
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return self.conv(self.join([self.up(maps[0]), *maps[1:]]))
+
+
+@dataclass
+class _UpsampleFirst(Step):
+    up: Step
+
+    def __call__(self, x: Feature) -> Feature:
+        first, *others = x.items
+        return x.with_value([self.up(first), *others])
+
+    def accepts(self, x: Feature) -> bool:
+        return x.is_list
+
+
+def _junction_shapes(batch: int, channels: int, height: int, width: int) -> list[Shape]:
+    return [(batch, channels, height // 2, width // 2), *[(batch, channels, height, width)] * 2]
+
+
+CASES += [
+    Case("dwconv", partial(layers.DWConv, 17, 17, 3, 2), [(2, 17, 9, 8)]),
+    Case("ghost-conv", partial(layers.GhostConv, 15, 34, 3, 2), [(2, 15, 11, 14)]),
+    Case("ghost-bottleneck", partial(layers.GhostBottleneck, 36, 36), [(2, 36, 7, 9)]),
+    Case("ghost-bottleneck-stride-2", partial(layers.GhostBottleneck, 18, 44, 5, 2), [(2, 18, 9, 12)]),
+    Case("c3-ghost", partial(layers.C3Ghost, 20, 56, 2), [(2, 20, 6, 9)]),
+    Case("cbam", partial(layers.CBAM, 70, reduction=8), [(2, 70, 7, 10)]),
+    Case("se", partial(layers.SE, 50, 4), [(3, 50, 5, 4)]),
+    Case("criss-cross", partial(layers.CrissCrossAttention, 44), [(2, 44, 5, 9)]),
+    Case("criss-cross-twice", partial(layers.CrissCrossAttention, 17, 2), [(2, 17, 7, 3)]),
+    Case("bifpn-add", partial(layers.BiFPN_Add3, 17, 24), [[(2, 17, 5, 7)] * 3]),
+    Case("bifpn-junction", partial(_Junction, 15), [_junction_shapes(2, 15, 6, 10)]),
+    Case("sac", partial(layers.SAC, 17, 24, 3, 1, 1), [(2, 17, 7, 9)]),
+    Case("sac-bn-stride-2", partial(layers.SAConv2d, 20, 33, 3, 2), [(2, 20, 11, 8)]),
+]
+for level, (c, side) in PYRAMID.items():
+    shapes = [(4, c, side, side)]
+    CASES += [
+        Case(f"ghost-{level}", partial(layers.GhostConv, c, c), shapes, timed=True),
+        Case(f"cbam-{level}", partial(layers.CBAM, c), shapes, timed=True),
+        Case(f"criss-cross-{level}", partial(layers.CrissCrossAttention, c), shapes, timed=True),
+        Case(f"bifpn-junction-{level}", partial(_Junction, c), [_junction_shapes(4, c, side, side)], timed=True),
+        Case(f"sac-{level}", partial(layers.SAConv2d, c, c, 3, 2), [(4, c, 2 * side, 2 * side)], timed=True),
     ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.layers.fusion import Layer, Step, fused
+from agrikern.layers.fusion.flow import check_unobserved
 from agrikern.layers.fusion.head import Head, fold_implicit
 from agrikern.ops.decode import reference
 
@@ -76,6 +77,7 @@ class Detect(Layer):
         return self.anchors * self.stride.view(-1, 1, 1)
 
     def _step(self) -> Step:
+        check_unobserved(self)
         return Head.of(self, "ia" in self._modules, "anchor_grid" in self._buffers)
 
     @fused(_step)

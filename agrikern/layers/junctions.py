@@ -1,9 +1,13 @@
 """Layers that join several maps."""
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from agrikern.layers.fusion import Concatenate, Layer, Refusal, Step, fused
+from agrikern.layers.fusion import Concatenate, Layer, Refusal, Step, chain, fused
+from agrikern.layers.fusion.weighted import WeightedConcat, WeightedSum
+from agrikern.ops import Activation
+from agrikern.ops.bifpn.reference import check_normalization, normalize
 
 
 class Concat(Layer):
@@ -21,3 +25,69 @@ class Concat(Layer):
     @fused(_step)
     def forward(self, maps: list[Tensor]) -> Tensor:
         return torch.cat(maps, self.d)
+
+
+class _Weighted(Layer):
+    """One learnt weight per input. `normalization` is one of those of `ops.weighted_sum`."""
+
+    inputs: int
+
+    def __init__(self, normalization: str) -> None:
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(self.inputs))
+        self.normalization, self.epsilon = check_normalization(normalization), 1e-4
+
+    def _scaled(self, maps: list[Tensor]) -> list[Tensor]:
+        if len(maps) != self.inputs:
+            raise ValueError(f"{type(self).__name__} takes {self.inputs} maps, got {len(maps)}")
+        shares = normalize(self.w, self.normalization, self.epsilon)
+        return [shares[i] * x for i, x in enumerate(maps)]
+
+
+class BiFPN_Add2(_Weighted):
+    """A 1×1 conv of SiLU(ŵ₀x₀ + ŵ₁x₁)."""
+
+    inputs = 2
+
+    def __init__(self, in_channels: int, out_channels: int, normalization: str = "linear") -> None:
+        super().__init__(normalization)
+        self.conv = nn.Conv2d(in_channels, out_channels, 1)
+
+    def _step(self) -> Step:
+        return chain(WeightedSum(self.w, self.normalization, self.epsilon, Activation("silu")), self.conv)
+
+    @fused(_step)
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        first, *others = self._scaled(maps)
+        return self.conv(F.silu(sum(others, first)))
+
+
+class BiFPN_Add3(BiFPN_Add2):
+    """The same for three maps."""
+
+    inputs = 3
+
+
+class BiFPN_Concat2(_Weighted):
+    """ŵ₀x₀ ‖ ŵ₁x₁. Inside a detector it writes nothing: the next conv takes the weights."""
+
+    inputs = 2
+
+    def __init__(self, dimension: int = 1, normalization: str = "linear") -> None:
+        super().__init__(normalization)
+        self.d = dimension
+
+    def _step(self) -> Step:
+        if self.d != 1:
+            raise Refusal("it does not join channels")
+        return WeightedConcat(self.w, self.normalization, self.epsilon)
+
+    @fused(_step)
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return torch.cat(self._scaled(maps), self.d)
+
+
+class BiFPN_Concat3(BiFPN_Concat2):
+    """The same for three maps."""
+
+    inputs = 3

@@ -65,12 +65,56 @@ def _conv(*arguments: Any) -> nn.Module:
     return layers.Conv(*arguments)
 
 
+def same_width(make: Callable[..., nn.Module]) -> Maker:
+    """Takes the input's width. A first argument is the nominal width, which must come to that."""
+
+    def maker(model: Description, row: Row, inputs: Inputs) -> nn.Module:
+        channels = inputs.channels[0]
+        if row.arguments and channels not in (row.arguments[0], model.scaled(row.arguments[0])):
+            raise ValueError(f"{row.module} keeps its input's {channels} channels, got {row.arguments[0]}")
+        return _repeated(row, lambda: make(channels, *row.arguments[1:]))
+
+    return maker
+
+
+def _cbam(channels: int, *options: int) -> nn.Module:
+    """Forks write [width, reduction, kernel] or [width, kernel]. Only a kernel size is odd."""
+    if len(options) == 1 and options[0] % 2:
+        return layers.CBAM(channels, kernel_size=options[0])
+    return layers.CBAM(channels, channels, *options)
+
+
+def weighted_add(cls: Callable[..., nn.Module]) -> Maker:
+    """Forks write [input width, output width] unscaled. One width is scaled, and none keeps it."""
+
+    def make(model: Description, row: Row, inputs: Inputs) -> nn.Module:
+        channels = inputs.channels[0]
+        if len(row.arguments) > 1 and row.arguments[0] == channels:
+            return cls(*row.arguments)
+        return cls(channels, model.scaled(row.arguments[-1]) if row.arguments else channels)
+
+    return make
+
+
 BLOCKS: dict[str, Maker] = {
     "Conv": conv_like(_conv),
     "Bottleneck": conv_like(layers.Bottleneck),
     "RepConv": conv_like(layers.RepConv),
     "SPP": conv_like(layers.SPP),
     "SPPF": conv_like(layers.SPPF),
+    "DWConv": conv_like(layers.DWConv),
+    "GhostConv": conv_like(layers.GhostConv),
+    "GhostBottleneck": conv_like(layers.GhostBottleneck),
+    "Ghost": conv_like(layers.GhostBottleneck),
+    "SAConv2d": conv_like(layers.SAConv2d),
+    "CBAM": same_width(_cbam),
+    "SE": same_width(layers.SE),
+    "CrissCrossAttention": same_width(layers.CrissCrossAttention),
+    "BiFPN_Add2": weighted_add(layers.BiFPN_Add2),
+    "BiFPN_Add3": weighted_add(layers.BiFPN_Add3),
+    "BiFPN_Concat2": verbatim(layers.BiFPN_Concat2),
+    "BiFPN_Concat3": verbatim(layers.BiFPN_Concat3),
+    "C3Ghost": stage(layers.C3Ghost),
     "C3": stage(layers.C3),
     "SPPCSPC": stage(layers.SPPCSPC),
     "Concat": verbatim(layers.Concat),

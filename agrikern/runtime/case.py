@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map
 
 Shape = tuple[int, ...]
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+# Of a random weight's variance. At 2, Ghost's linear convs push a detector's logits into the thousands.
+GAIN = 1.4
 
 # (channels, side) of YOLOv5s's three outputs at 640².
 PYRAMID = {"p3": (128, 80), "p4": (256, 40), "p5": (512, 20)}
@@ -72,6 +74,6 @@ def randomize(module: nn.Module, generator: torch.Generator) -> None:
             elif name == "weight" and isinstance(owner, NORMS):
                 tensor.copy_(near_one * normal.sign())
             elif tensor.ndim > 1:
-                tensor.copy_(normal * (2 / tensor[0].numel()) ** 0.5)
+                tensor.copy_(normal * (GAIN / tensor[0].numel()) ** 0.5)
             else:
                 tensor.copy_(0.5 * normal)

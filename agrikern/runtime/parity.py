@@ -21,6 +21,8 @@ from agrikern.runtime.kinks import Kinks
 
 FLOOR = 1e-5
 FACTOR = 2.0
+FEW = 64  # elements
+DRAWS = 16
 
 # "eval" is eval mode with gradients, as under frozen BN or Grad-CAM.
 Mode = Literal["inference", "eval", "training"]
@@ -151,8 +153,15 @@ def full_precision() -> Iterator[None]:
         conv.fp32_precision = before
 
 
-def check(module: nn.Module, inputs: Sequence[Any], setting: Setting) -> Verdict:
-    """Applies the rule to a module under the current backend, in NCHW and channels-last."""
+def _sample(module: nn.Module, inputs: Sequence[Any], setting: Setting, seed: int) -> list[Results]:
+    """The fp64 reference, our two layouts, and three runs of PyTorch."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator, device="cpu")
+
+    if seed:
+        inputs = tree_map_only(Tensor, lambda x: x * (1 + 0.1 * noise(x)).to(x) if x.is_floating_point() else x, inputs)
     # Round first, so that every run starts from the same values.
     module, inputs = setting.module(module), setting.inputs(inputs, channels_last=False)
     exact = Setting(dtype=torch.float64, mode=setting.mode)
@@ -163,19 +172,17 @@ def check(module: nn.Module, inputs: Sequence[Any], setting: Setting) -> Verdict
         with use_backend("reference"), mode:
             return run(*copies, exact, upstream)
 
-    upstream, pytorch = None, []
+    upstream, flipped = None, None
     if setting.mode != "inference":
         kinks = Kinks("poison", margin)
         marked = [y for name, y in run_exact(None, kinks).items() if name.startswith("output ")]
-        generator = torch.Generator().manual_seed(1)
-        upstream = [torch.randn(y.shape, generator=generator, device="cpu") for y in marked]
-        upstream = [g.to(setting.dtype) for g in upstream]
+        upstream = [noise(y).to(setting.dtype) for y in marked]
         if all(y.isnan().sum() <= y.numel() / 2 for y in marked):
             upstream = [g.masked_fill(y.isnan(), 0) for g, y in zip(upstream, marked, strict=True)]
         elif kinks.found:
             # Batch statistics tie every output to the kink, so nothing can be masked. The other
             # decision is then one more run that is right.
-            pytorch.append(run_exact(upstream, Kinks("flip", margin)))
+            flipped = run_exact(upstream, Kinks("flip", margin))
 
     def run_both_layouts() -> list[Results]:
         return [
@@ -183,7 +190,27 @@ def check(module: nn.Module, inputs: Sequence[Any], setting: Setting) -> Verdict
             for channels_last in (False, True)
         ]
 
+    reference = run_exact(upstream, nullcontext())
     with full_precision() if setting.device.type == "cuda" else nullcontext():
+        ours = run_both_layouts()
         with use_backend("reference"):
-            pytorch += run_both_layouts()
-        return judge(run_both_layouts(), run_exact(upstream, nullcontext()), pytorch)
+            return [reference, *ours, *run_both_layouts(), flipped or reference]
+
+
+def check(module: nn.Module, inputs: Sequence[Any], setting: Setting) -> Verdict:
+    """Applies the rule to a module under the current backend, in NCHW and channels-last.
+
+    For a tensor of a few elements, such as a scalar γ, one draw says little: PyTorch's error is near
+    zero now and then by luck. If only such tensors fail, the rule is applied to DRAWS inputs as one.
+    """
+    reference, *runs = _sample(module, inputs, setting, seed=0)
+    verdict = judge(runs[:2], reference, runs[2:])
+    failed = {finding.name for finding in verdict.findings if finding.share > 1}
+    if not failed or any(reference[name].numel() > FEW for name in failed):
+        return verdict
+    samples = [[reference, *runs], *(_sample(module, inputs, setting, seed) for seed in range(1, DRAWS))]
+    reference, *runs = (
+        {name: torch.cat([draw[name].flatten() for draw in draws]) for name in draws[0]}
+        for draws in zip(*samples, strict=True)
+    )
+    return judge(runs[:2], reference, runs[2:])

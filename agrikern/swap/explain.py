@@ -87,7 +87,7 @@ class _Recorded(Step):
     step: Step
     ran: list[str]
 
-    def _record(self, method: Any, *features: Feature) -> Feature:
+    def _record(self, method: Any, *features: Feature | None) -> Any:
         with record_choices() as choices:
             result = method(*features)
         self.ran.extend(map(str, choices))
@@ -98,6 +98,13 @@ class _Recorded(Step):
 
     def plus(self, x: Feature, residual: Feature) -> Feature:
         return self._record(self.step.plus, x, residual)
+
+    def beside(self, x: Feature, residual: Feature | None) -> Feature | None:
+        return self._record(self.step.beside, x, residual)
+
+    @property
+    def pays_alone(self) -> bool:  # type: ignore[override]
+        return self.step.pays_alone
 
     def accepts(self, x: Feature) -> bool:
         return self.step.accepts(x)

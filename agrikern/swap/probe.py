@@ -4,11 +4,14 @@ It must run only the operations of its kind, ask nothing about the size of its i
 fp64 with the step that would replace it.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -113,11 +116,11 @@ class _Sizes(TorchFunctionMode):
 class _Operations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.names: set[str] = set()
+        self.names = Counter[str]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
-        self.names.add(name if name in PLUMBING else name.removesuffix("_"))
+        self.names[name if name in PLUMBING else name.removesuffix("_")] += 1
         return func(*args, **(kwargs or {}))
 
 
@@ -140,20 +143,51 @@ def _draw(kind: Kind, size: tuple[int, int, int], generator: torch.Generator) ->
     return tree_map(tensor, kind.shapes(*size), is_leaf=lambda shape: isinstance(shape, tuple))
 
 
-def _check_operations(block: nn.Module, method: Callable[..., Any], kind: Kind) -> None:
-    generator = torch.Generator().manual_seed(0)
+class _Exactly(TorchFunctionMode):
+    """Keeps the copy on the CPU and in fp64, where pasted code or PyTorch would not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.hardsigmoid:  # its gradient has 1/6 in fp32
+            return F.relu6(args[0] + 3) / 6
+        return args[0] if func is Tensor.cuda else func(*args, **(kwargs or {}))
+
+
+def _observe(block: nn.Module, method: Callable[..., Any], kind: Kind) -> Counter[str]:
+    """How often one call runs each operation."""
+    generator, seen = torch.Generator().manual_seed(0), Counter[str]()
     for training in (False, True):
         runner, asked = _Runner(in_double(block), method).train(training), []
         for size in ((2, 5, 7), (3, 11, 4)):
             x, sizes, operations = _draw(kind, size, generator), _Sizes(kind), _Operations()
             with torch.no_grad(), sizes, operations:
                 runner(x)
-            if foreign := operations.names - PLUMBING - set(kind.operations):
-                raise Refusal(f"its forward uses {', '.join(sorted(foreign))}")
+            seen |= operations.names
             asked.append(sizes.questions)
+        if foreign := seen.keys() - PLUMBING - set(kind.operations):
+            raise Refusal(f"its forward uses {', '.join(sorted(foreign))}")
         # Questions about channels and ranks are the same at both sizes.
         if asked[0] != asked[1]:
             raise Refusal("its forward depends on the size of its input")
+    return seen
+
+
+@torch.no_grad()
+def _scrambled(block: nn.Module, generator: torch.Generator) -> nn.Module:
+    twin = in_double(block)
+    randomize(twin, generator)
+    for parameter in twin.parameters():
+        if parameter.ndim == 1 and len(parameter) > 1:  # both signs, so that a ReLU of them shows
+            parameter[:2] = parameter[:2].abs() * parameter.new_tensor([-0.5, 2])
+    for name, buffer in twin.named_buffers():
+        if buffer.is_floating_point() and "running_" not in name:
+            noise = torch.rand((2, *buffer.shape), generator=generator, device="cpu")
+            buffer.mul_(0.5 + noise[0]).add_(0.1 * noise[1])
+    return twin
+
+
+def _with_ties(x: Tensor) -> Tensor:
+    """Whole numbers tie over an image, and a column of zeros ties over the channels."""
+    return x.round().index_fill(3, torch.tensor([1]), 0)
 
 
 def _disagreement(
@@ -164,14 +198,9 @@ def _disagreement(
 
     for seed, scale in enumerate(SCALES):
         generator = torch.Generator().manual_seed(seed)
-        source = in_double(block)
-        randomize(source, generator)
-        for name, buffer in source.named_buffers():
-            if buffer.is_floating_point() and "running_" not in name:
-                buffer.mul_(0.5 + torch.rand(buffer.shape, generator=generator, device="cpu"))
+        source = _scrambled(block, generator)
         x = _draw(kind, (2, 5 + 2 * seed, 9 - 3 * seed + seed // 2), generator)
-        # Whole numbers tie often.
-        x = tree_map_only(Tensor, lambda t, s=scale: t.round() if s == 1 else t * s, x)  # type: ignore[misc]
+        x = tree_map_only(Tensor, _with_ties if scale == 1 else partial(torch.mul, other=scale), x)
         for mode in ("inference", "training"):
             setting = parity.Setting(dtype=torch.float64, mode=mode)
             theirs, ours = (
@@ -200,14 +229,16 @@ def _disagreement(
 
 
 def prove(
-    block: nn.Module, method: Callable[..., Any], kind: Kind, binders: Sequence[Binder]
+    block: nn.Module,
+    method: Callable[..., Any],
+    kind: Kind,
+    propose: Callable[[Counter[str]], Iterable[Binder]],
 ) -> Binder:
-    """The first of the proposed binders that computes what `method` does."""
+    """The first binder that computes what `method` does, of those proposed for its operations."""
     reasons = []
     try:
-        with torch.random.fork_rng(devices=[]), use_backend("reference"):
-            _check_operations(block, method, kind)
-            for binder in binders:
+        with torch.random.fork_rng(devices=[]), use_backend("reference"), _Exactly():
+            for binder in propose(_observe(block, method, kind)):
                 if (reason := _disagreement(block, method, kind, binder)) is None:
                     return binder
                 reasons.append(reason)
@@ -215,4 +246,4 @@ def prove(
         raise
     except Exception as error:  # the user's code, run on made-up inputs
         raise Refusal(f"it could not be run ({type(error).__name__}: {error})") from None
-    raise Refusal(f"it is no known variant: {reasons[0]}")
+    raise Refusal(": ".join(["it is no known variant", *reasons[:1]]))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -9,15 +10,18 @@ from torch import nn
 from agrikern.layers.fusion import Binder, Refusal, Step
 from agrikern.layers.fusion.wrapper import FLAG
 from agrikern.runtime.first_use import in_fresh_thread
-from agrikern.swap.matchers import MATCHERS, loop
+from agrikern.layers.fusion.flow import check_unobserved
+from agrikern.swap.matchers import PROBED, TRACED, loop
 
 _SCALARS = (bool, int, float, str, type(None))
-_NOT_SETTINGS = {*nn.Module().__dict__, FLAG, "forward"}
-_proven: dict[Any, Binder | str] = {}  # a binder, or the reason for none
+_NOT_SETTINGS = {*nn.Module().__dict__, FLAG}
+
+# A binder, or the reason for none. A probed block's key holds its descendants' settings too.
+_proven: dict[Any, Binder | str] = {}
 
 
 @functools.cache
-def _class_settings(cls: type) -> tuple[str, ...]:
+def _class_settings(cls: Any) -> tuple[str, ...]:
     """Scalars on the class, such as the `export` of the hosts' heads."""
     names = set(dir(cls)) - set(dir(nn.Module)) - _NOT_SETTINGS
     return tuple(name for name in sorted(names) if type(getattr(cls, name, ())) in _SCALARS)
@@ -28,7 +32,8 @@ def _setting(value: Any) -> Any:
         return value
     if type(value) in (list, tuple):
         return tuple(map(_setting, value))
-    return value if isinstance(value, type(_setting)) else type(value)
+    value = getattr(value, "__func__", value) if isinstance(value, MethodType) else value
+    return value if isinstance(value, FunctionType | BuiltinFunctionType) else type(value)
 
 
 def _children(block: nn.Module) -> tuple[Any, ...]:
@@ -43,29 +48,46 @@ def _children(block: nn.Module) -> tuple[Any, ...]:
 
 def configuration(block: Any) -> tuple[Any, ...]:
     """What a forward may depend on besides tensors. A change here calls for a new proof."""
-    settings = [
-        (name, _setting(x)) for name, x in block.__dict__.items() if name not in _NOT_SETTINGS
-    ]
-    defaults = [_setting(getattr(block, name)) for name in _class_settings(type(block))]
+    members, cls = block.__dict__, block.__class__
+    settings = [(name, _setting(x)) for name, x in members.items() if name not in _NOT_SETTINGS]
+    defaults = [_setting(getattr(block, name)) for name in _class_settings(cls)]
     routes = [_setting(layer.f) for layer in loop.layers_of(block)]
-    return (type(block), _children(block), *settings, *defaults, *routes)
+    return (cls, _children(block), *settings, *defaults, *routes)
 
 
-def _match(block: nn.Module, method: Callable[..., Any]) -> Binder | str:
-    try:
-        for match in MATCHERS:
+def _descendants(block: nn.Module) -> tuple[Any, ...]:
+    children = [child for child in block._modules.values() if child is not None]
+    return tuple([(configuration(child), _descendants(child)) for child in children])
+
+
+def _match(block: nn.Module, method: Callable[..., Any]) -> tuple[Binder | str, bool]:
+    """The binder or a reason, and whether a probe, which runs the descendants too, had a say."""
+    reasons, probed = [], False
+    for match in (*PROBED, *TRACED):
+        try:
             if binder := match(block, method):
-                return binder
-    except Refusal as refusal:
-        return str(refusal)
-    return "it is no known kind of block"
+                return (_unobserved(binder), True) if match in PROBED else (binder, probed)
+        except Refusal as refusal:
+            reasons.append(str(refusal))
+            probed |= match in PROBED
+    return (reasons[0] if reasons else "it is no known kind of block"), probed
+
+
+def _unobserved(binder: Binder) -> Binder:
+    def checked(block: nn.Module) -> Step:
+        check_unobserved(block)
+        return binder(block)
+
+    return checked
 
 
 def bind(block: nn.Module, method: Callable[..., Any]) -> Step:
     """The step that computes `method(block, x)`. Raises Refusal unless that is proven."""
     key = (method, configuration(block))
-    if (binder := _proven.get(key)) is None:
-        binder = _proven[key] = in_fresh_thread(lambda: _match(block, method))
+    binder = _proven.get(key) or _proven.get((key, _descendants(block)))
+    if binder is None:
+        binder, probed = in_fresh_thread(lambda: _match(block, method))
+        _proven[(key, _descendants(block)) if probed else key] = binder
     if isinstance(binder, str):
         raise Refusal(binder)
     return binder(block)

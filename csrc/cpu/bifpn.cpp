@@ -12,7 +12,7 @@ class Terms {
     enum { kNone, kLinear, kRelu, kSilu, kSoftmax };
     const float* raw = weighting.weights;
     const int kind = weighting.normalization;
-    float total = kind == kSoftmax ? 0.f : weighting.eps;
+    float total = 0;
     for (int i = 0; i < count; ++i) {
       const float w = raw[i];
       sources_[i] = sources[i];
@@ -21,6 +21,7 @@ class Terms {
                                             : w;
       total += kind == kSilu ? w / (1 + std::exp(-w)) : weights[i];
     }
+    if (kind != kSoftmax) total += weighting.eps;  // last, since the weights may cancel
     for (int i = 0; i < count && kind != kNone; ++i) weights[i] /= total;
   }
 

@@ -1,5 +1,6 @@
 // Criss-cross attention as small GEMMs over one row or column at a time. The rows go first; each
-// column then carries on the same softmax from the row's log-sum-exp, leaving out its own pixel.
+// column then carries on the same softmax from the row's maximum and sum, leaving out its own
+// pixel.
 #include "conv.h"
 
 namespace agrikern {
@@ -83,16 +84,18 @@ void for_each_line(Team& team, const Qkv& in, Body body) {
 }  // namespace
 
 void criss_cross_forward(Team& team, Qkv in, const float* gamma, Map residual, Map attended,
-                         float* log_sums, Map out) {
+                         float* softmaxes, Map out) {
   const float scale = gamma ? *gamma : 1.f;
   for_each_line(team, in, [=](Line line) {
     const Matrix s = line.logits(in), carried = line.take(1);
     for (Index i = 0; i < line.length; ++i) {
       float* row = s[i];
-      const float before = line.is_column ? log_sums[line.pixel(i)] : -kInfinity;
+      float* state = softmaxes + 2 * line.pixel(i);
+      const float before = line.is_column ? state[0] : -kInfinity;
       Vec best = splat(before), sum{};
       for (Index j = 0; j < s.row_stride; j += kLanes) best = max(best, load(row + j));
-      const float top = max_of_lanes(best), earlier = weight_of(splat(before - top))[0];
+      const float top = max_of_lanes(best);
+      const float earlier = line.is_column ? state[1] * weight_of(splat(before - top))[0] : 0.f;
       for (Index j = 0; j < s.row_stride; j += kLanes) {
         const Vec weight = weight_of(load(row + j) - top);
         sum += weight;
@@ -100,7 +103,7 @@ void criss_cross_forward(Team& team, Qkv in, const float* gamma, Map residual, M
       }
       const float total = sum_of_lanes(sum) + earlier, share = 1 / total;
       for (Index j = 0; j < s.row_stride; j += kLanes) store(row + j, load(row + j) * share);
-      log_sums[line.pixel(i)] = top + std::log(total);
+      state[0] = top, state[1] = total;
       *carried[i] = earlier * share;
     }
     if (!line.is_column) return matmul(s, line.of(in.v), line.of(attended), false, line.panel);
@@ -124,7 +127,7 @@ void criss_cross_forward(Team& team, Qkv in, const float* gamma, Map residual, M
 // With P the weights and δ = g · o per pixel:
 //   dS = γ·P ⊙ (g·vᵀ − δ),  dq = dS·k,  dk = dSᵀ·q,  dv = γ·Pᵀ·g.
 void criss_cross_backward(Team& team, Map grad, Qkv in, const float* gamma, Map attended,
-                          const float* log_sums, float* deltas, Qkv grads) {
+                          const float* softmaxes, float* deltas, Qkv grads) {
   const float scale = gamma ? *gamma : 1.f;
   for_each_line(team, in, [=](Line line) {
     const Matrix weights = line.logits(in), ds = line.take(line.length),
@@ -133,9 +136,9 @@ void criss_cross_backward(Team& team, Map grad, Qkv in, const float* gamma, Map 
     for (Index i = 0; i < line.length; ++i) {
       const Index p = line.pixel(i);
       if (!line.is_column) deltas[p] = dot(grad.at(p), attended.at(p), grad.channels);
-      const float delta = deltas[p], log_sum = log_sums[p];
+      const float delta = deltas[p], top = softmaxes[2 * p], share = scale / softmaxes[2 * p + 1];
       for_each_vector(line.length, [&](Index j, int count) AGRIKERN_LAMBDA {
-        const Vec weight = weight_of(load(weights[i] + j) - log_sum) * scale;
+        const Vec weight = weight_of(load(weights[i] + j) - top) * share;
         store(weights[i] + j, weight);
         store(ds[i] + j, weight * (load(ds[i] + j, count) - delta));
       });

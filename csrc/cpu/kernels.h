@@ -111,14 +111,16 @@ void gated_input_gradient(Team& team, GateGradient args, const float* grad_poole
                           const float* ties, Map grad_x);
 
 // criss_cross.cpp. out = γ · attended + residual; `attended` may be `out`. A null γ is 1.
+// `softmaxes` has each pixel's largest logit and its sum of weights. As one log-sum-exp, unscaled
+// logits would leave the sum too few bits.
 struct Qkv {
   Map q, k, v;
 };
 void criss_cross_forward(Team& team, Qkv in, const float* gamma, Map residual, Map attended,
-                         float* log_sums, Map out);
+                         float* softmaxes, Map out);
 // `deltas` takes Σ grad · attended of each pixel.
 void criss_cross_backward(Team& team, Map grad, Qkv in, const float* gamma, Map attended,
-                          const float* log_sums, float* deltas, Qkv grads);
+                          const float* softmaxes, float* deltas, Qkv grads);
 
 // bifpn.cpp. `normalization` is a position in ops.bifpn.reference.NORMALIZATIONS.
 struct Weighting {

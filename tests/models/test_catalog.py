@@ -17,6 +17,7 @@ def count(model):
     [
         ("yolov5s", None, 7_235_389, 7_225_885),
         ("yolov5s", 2, 7_025_023, 7_015_519),
+        ("yolov5s-obstacle", 2, 4_047_795, 4_038_979),
         ("yolov7", None, 37_622_682, 36_905_341),
         ("yolov7", 1, 37_196_556, 36_479_926),
     ],
@@ -39,13 +40,14 @@ def test_outputs_and_nothing_left_alone(name):
     assert not agrikern.explain(model).skipped
 
 
-@pytest.mark.parametrize("name", ["yolov5n", "yolov7-tiny"])
+@pytest.mark.parametrize("name", ["yolov5n", "yolov7-tiny", "yolov5s-obstacle"])
 def test_fused_wiring_is_exact_in_training(name):
     fast = randomized(create(name, 2)).double()
     plain, x = agrikern.restore(copy.deepcopy(fast)), torch.randn(2, 3, 64, 96).double()
     for model in (fast, plain):
         sum(y.square().mean() for y in model(x)).backward()
-    assert error(*([p.grad for p in model.parameters()] for model in (fast, plain))) < 1e-9
+    grads = [torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (fast, plain)]
+    assert error(*grads) < 1e-9
 
 
 def test_converges_as_pytorch_does():

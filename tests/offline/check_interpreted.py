@@ -8,6 +8,7 @@ from agrikern.ops.max_pool import gpu as max_pool_gpu
 from agrikern.runtime import backend, first_use
 from agrikern.testing.catalog import select
 from tests.offline import emulation
+from tests.ops.test_attention import LARGE_LOGITS, check_gate_ties, check_large_logits
 from tests.ops.test_pooling import check_ties
 from tests.support import channels_last, kernels_run
 
@@ -38,6 +39,21 @@ def unchecked(monkeypatch):
 @pytest.mark.usefixtures("unchecked")
 def test_ties():
     check_ties(agrikern.ops.max_pool_2x2, "cpu")
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_gate_ties(shared, trusted):
+    check_gate_ties(shared, "cpu")
+
+
+@pytest.mark.parametrize(("size", "expected"), LARGE_LOGITS)
+def test_logits_past_the_range_of_fp16(size, expected, trusted):
+    check_large_logits(size, expected, torch.float16, "cpu")
+
+
+@pytest.fixture
+def trusted(unchecked, monkeypatch):
+    monkeypatch.setattr(first_use, "passed", lambda *_: True)
 
 
 @pytest.mark.usefixtures("unchecked")

@@ -7,7 +7,7 @@ from agrikern.runtime import first_use
 from agrikern.testing import verify
 from agrikern.testing.catalog import select
 
-CUDA_OPS = ("op/pyramid/",)  # the rest are Triton
+CUDA_OPS = ("op/pyramid/", "op/depthwise/")  # the rest are Triton
 
 
 def checks(cases, dtypes):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from agrikern import ops
 from agrikern.ops import (
     Norm,
     Source,
@@ -18,6 +19,8 @@ from agrikern.ops import (
 
 X, W, V = torch.rand(2, 4, 6, 6), torch.rand(8, 4, 1, 1), torch.rand(4)
 HEAD, ANCHORS, STRIDES = [torch.rand(1, 12, 2, 2)], torch.rand(1, 2, 2), torch.ones(1)
+TAPS = torch.rand(4, 1, 3, 3)
+ATROUS = ops.Atrous(*torch.rand(2, 4, 4, 3, 3), *[ops.Pointwise(W[:4], V)] * 3)
 
 WRONG = [
     ("x must be a tensor", lambda: batch_norm_act([X], None)),
@@ -49,6 +52,26 @@ WRONG = [
     ("groups must divide", lambda: conv_bn_act(X, W, groups=3)),
     ("sizes must be", lambda: pyramid_pool(X, (5, 4))),
     ("sizes must be", lambda: pyramid_pool(X, ())),
+    ("x[0].scale must have shape ()", lambda: conv_bn_act([Source(X, scale=V)], W)),
+    ("weight must be 3×3, 5×5 or 7×7", lambda: ops.depthwise_bn_act(X, W)),
+    ("weight must have shape (4, 1, 3, 3)", lambda: ops.depthwise_bn_act(X, torch.rand(5, 1, 3, 3))),
+    ("stride must be", lambda: ops.depthwise_bn_act(X, TAPS, stride=2, keep_input=True)),
+    ("residual must have shape (2, 8, 6, 6)", lambda: ops.depthwise_bn_act(X, TAPS, residual=X, keep_input=True)),
+    ("channel must be a ChannelGate", lambda: ops.cbam(X, W)),
+    ("channel.first must have shape (4, 4, 1, 1)", lambda: ops.cbam(X, ops.ChannelGate(W))),
+    ("channel.second must have shape (4, 8, 1, 1)", lambda: ops.cbam(X, ops.ChannelGate(W, None, W))),
+    ("spatial.weight must have shape (1, 2, 3, 3)", lambda: ops.cbam(X, ops.ChannelGate(W[:4]), ops.SpatialGate(TAPS))),
+    ("k must have shape", lambda: ops.criss_cross_attention(X, X[:, :2], X)),
+    ("v must have shape (2, 4, 6, 6)", lambda: ops.criss_cross_attention(X, X, X[:, :, 1:])),
+    ("gamma must have shape (1,)", lambda: ops.criss_cross_attention(X, X, X, V)),
+    ("residual must have shape", lambda: ops.criss_cross_attention(X, X, X, None, X[:1])),
+    ("maps[1] must have shape (2, 4, 6, 6)", lambda: ops.weighted_sum([X, X[:, :2]], V[:2])),
+    ("weights must have shape (2,)", lambda: ops.weighted_sum([X, X], V)),
+    ("normalization must be one of", lambda: ops.weighted_sum([X], V[:1], "l2")),
+    ("weights must be an Atrous", lambda: ops.switchable_atrous_conv(X, W)),
+    ("x must be at least 3×3", lambda: ops.switchable_atrous_conv(X[:, :, :2], ATROUS)),
+    ("padding must be half", lambda: ops.switchable_atrous_conv(X, ATROUS, padding=2)),
+    ("weights.switch.weight must have shape (1, 4, 1, 1)", lambda: ops.switchable_atrous_conv(X, ATROUS)),
     ("x must be at least 2×2", lambda: max_pool_2x2(X[:, :, :1])),
     ("maps must be a list", lambda: decode_boxes(HEAD[0], ANCHORS, STRIDES)),
     ("maps[1] must have shape", lambda: decode_boxes([*HEAD, X], ANCHORS, STRIDES)),

@@ -5,7 +5,7 @@ from torch import nn
 
 from agrikern.runtime import parity
 from agrikern.runtime.backend import current_backend
-from agrikern.runtime.case import Call
+from agrikern.runtime.case import Call, Case
 
 
 def nudged_relu(by, then=None):
@@ -40,3 +40,13 @@ def test_allowance_is_twice_pytorchs_error_or_the_floor():
     assert passes(0.9e-5, 0)
     assert not passes(1.1e-5, 0)
     assert not passes(1.0, torch.inf)
+
+
+def test_small_fault_in_a_scalar_outlasts_more_draws():
+    def call(self, x):
+        fault = 0 if current_backend() == "reference" else 1e-4
+        return x * (self.gamma + fault * (self.gamma - self.gamma.detach()))
+
+    module, inputs = Case("scaled", lambda: Call(call, gamma=(1,)), [(2, 4, 8, 8)]).build()
+    assert parity.check(module, inputs, parity.Setting()).worst.name == "gradient of gamma"
+    assert not parity.check(module, inputs, parity.Setting()).passed

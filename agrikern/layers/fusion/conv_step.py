@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.layers.fusion.flow import Feature, Step, is_stock
-from agrikern.ops import Activation, Norm, batch_norm_act, pack_filter
+from agrikern.ops import Activation, Norm, batch_norm_act, depthwise_bn_act, pack_filter
 from agrikern.ops.activation import IDENTITY
 from agrikern.ops.conv import convolve
 from agrikern.ops.conv.arguments import Filter, Geometry, output_shape
@@ -56,6 +56,16 @@ class ConvStep(Step):
         if not _fits(residual, shape, autocast_dtype(first) or first.dtype):
             return Step.plus(self, x, residual)
         return self._run(x, residual.map)
+
+    def beside(self, x: Feature, residual: Feature | None) -> Feature | None:
+        weight = self.filter.weight
+        if not self.geometry.is_depthwise(weight) or self.geometry.stride != (1, 1):
+            return None
+        (batch, channels, *size), dtype = x.map.shape, autocast_dtype(x.map) or x.map.dtype
+        if dtype is not x.map.dtype or (residual and not _fits(residual, (batch, 2 * channels, *size), dtype)):
+            return None
+        options = self.norm, self.activation, residual.map if residual else None
+        return x.with_map(depthwise_bn_act(x.map, weight, self.bias, *options, keep_input=True))
 
     def _run(self, x: Feature, residual: Tensor | None) -> Feature:
         options = self.geometry, self.norm, self.activation, residual

@@ -31,6 +31,15 @@ def is_observed(module: nn.Module) -> bool:
     )
 
 
+def check_unobserved(block: nn.Module) -> None:
+    """For a step that calls none of a block's descendants, so that none may have hooks."""
+    for child in block._modules.values():
+        if child is not None:
+            if is_observed(child) or "parametrizations" in child._modules:
+                raise Refusal("one of its parts has hooks or a parametrisation")
+            check_unobserved(child)
+
+
 def is_stock(module: Any, kind: type) -> bool:
     """Whether a module is exactly this torch.nn class, so that a kernel may stand in for it."""
     return type(module) is kind and not is_observed(module) and "forward" not in module.__dict__
@@ -81,6 +90,14 @@ class Feature:
         return sources[0].tensor
 
     @property
+    def operand(self) -> Source:
+        """As one source without a scale, in whatever layout it has now."""
+        if not self._sources:
+            return Source(self._value)
+        first, *others = self._sources
+        return Source(self.map) if others or first.scale is not None else first
+
+    @property
     def items(self) -> "list[Feature]":
         """The members of a list."""
         return [x if isinstance(x, Feature) else self.with_value(x) for x in self._value]
@@ -99,6 +116,7 @@ class Step:
     """One part of a fused forward."""
 
     kind = ""  # what `explain` calls a block that is this step
+    pays_alone = True  # False if it only gains by leaving work to the next step
 
     def __call__(self, x: Feature) -> Feature:
         raise NotImplementedError
@@ -109,6 +127,10 @@ class Step:
         if y.is_map and residual.is_map:
             return y.with_map(residual.map + y.map)
         return y.with_value(residual.plain() + y.plain())
+
+    def beside(self, x: Feature, residual: Feature | None) -> Feature | None:
+        """(x ‖ self(x)) + residual in one pass, or None if this step cannot do that."""
+        return None
 
     def accepts(self, x: Feature) -> bool:
         return x.is_map

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agrikern.layers.fusion.conv_step import ConvStep
-from agrikern.layers.fusion.flow import Feature, Refusal, Step, is_observed
+from agrikern.layers.fusion.flow import Feature, Refusal, Step
 from agrikern.ops import decode_boxes
 from agrikern.ops.conv.arguments import Filter
 from agrikern.ops.decode.reference import anchor_major
@@ -43,8 +43,6 @@ class Head(Step):
                 raise Refusal("a conv has hooks, or is no plain 1×1 Conv2d")
             if implicit:
                 add, scale = head.ia[level], head.im[level]
-                if is_observed(add) or is_observed(scale):
-                    raise Refusal("an implicit layer has hooks")
                 weight, bias = fold_implicit(
                     conv.filter.weight, conv.bias, add.implicit, scale.implicit
                 )

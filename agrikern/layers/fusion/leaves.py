@@ -36,6 +36,10 @@ class Child(Step):
             return step.plus(x, residual)
         return Step.plus(self, x, residual)
 
+    def beside(self, x: Feature, residual: Feature | None) -> Feature | None:
+        step = step_of(self.module)
+        return step.beside(x, residual) if step is not None and step.accepts(x) else None
+
     def accepts(self, x: Feature) -> bool:
         return True
 

@@ -25,6 +25,7 @@ class Concatenate(Step):
     """Of a list that the block is given."""
 
     kind = "concat"
+    pays_alone = False
 
     def __call__(self, x: Feature) -> Feature:
         return concatenate(x.items)
@@ -42,11 +43,24 @@ class Branches(Step):
 
     @property
     def kind(self) -> str:  # type: ignore[override]
-        return "csp_pyramid" if any(isinstance(step, Pyramid) for step in self.walk()) else "csp"
+        if any(isinstance(step, Pyramid) for step in self.walk()):
+            return "csp_pyramid"
+        return "ghost" if self._keeps_input else "csp"
+
+    @property
+    def _keeps_input(self) -> bool:
+        """Whether it is x ‖ step(x), as in a Ghost conv."""
+        return len(self.steps) == 2 and self.steps[0] == Chain([]) and list(self.order) != [1, 0]
 
     def __call__(self, x: Feature) -> Feature:
+        if self._keeps_input and (y := self.steps[1].beside(x, None)):
+            return y
         parts = [step(x) for step in self.steps]
         return concatenate([parts[i] for i in self.order] if self.order else parts)
+
+    def plus(self, x: Feature, residual: Feature) -> Feature:
+        y = self.steps[1].beside(x, residual) if self._keeps_input else None
+        return y or Step.plus(self, x, residual)
 
     def parts(self) -> Sequence[Step]:
         return self.steps
@@ -66,8 +80,9 @@ class Sum(Step):
         return "residual" if Chain([]) in self.steps else "branch_sum"
 
     def __call__(self, x: Feature) -> Feature:
-        total = self.steps[0](x)
-        for step in self.steps[1:]:
+        first, *others = sorted(self.steps, key=lambda step: step != Chain([]))  # the input itself goes first
+        total = first(x)
+        for step in others:
             total = step.plus(x, total)
         return total
 

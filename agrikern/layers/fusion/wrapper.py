@@ -54,7 +54,7 @@ def run(step: Step, block: nn.Module, x: Any, otherwise: Callable[[], Any]) -> A
     maps = x if isinstance(x, list | tuple) else (x,)
     layout = all(map(is_channels_last, maps)) or _has_channels_last_weights(block)
     feature = Feature(layout, x)
-    return step(feature).plain() if step.accepts(feature) else otherwise()
+    return step(feature).plain() if step.pays_alone and step.accepts(feature) else otherwise()
 
 
 def binder_of(method: Any) -> Binder | None:

@@ -58,8 +58,6 @@ def switchable_atrous_conv(
 
     u, projected = _Context.apply(kernels, channels_last(source), *weights.pre_context, weights.switch.weight)
     switch = (reference.local_mean(projected, geometry.stride) + weights.switch.bias).contiguous()
-    if switch.shape[2:] != shape[2:]:
-        raise ValueError(f"padding must keep the size at stride 1, got {geometry.padding}")
     training = needs_graph(*tensors)
     o = _blend(kernels, u, weights, geometry, switch, training)
     if training or (norm and norm.uses_batch_statistics):

@@ -45,8 +45,7 @@ def weighted_sum(
     "silu", softmax(w) for "softmax", and w itself for "none".
     """
     sources, weighting = as_sources("maps", maps), Weighting(normalization, eps, Activation.of(activation))
-    if normalization not in NORMALIZATIONS:
-        raise ValueError(f"normalization must be one of {', '.join(NORMALIZATIONS)}, got {normalization!r}")
+    reference.check_normalization(normalization)
     tensors, upsampled, scales = zip(*sources, strict=True)
     if any(scale is not None for scale in scales):
         raise ValueError("maps must have no scale of their own: `weights` scales them")

@@ -10,6 +10,12 @@ from agrikern.ops.conv.reference import join
 NORMALIZATIONS = ("none", "linear", "relu", "silu", "softmax")  # kernels know one by its position
 
 
+def check_normalization(name: str) -> str:
+    if name not in NORMALIZATIONS:
+        raise ValueError(f"normalization must be one of {', '.join(NORMALIZATIONS)}, got {name!r}")
+    return name
+
+
 def normalize(weights: Tensor, normalization: str, eps: float) -> Tensor:
     if normalization == "none":
         return weights

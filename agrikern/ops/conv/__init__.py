@@ -78,6 +78,7 @@ def convolve(
         sources = [Source(channels_last(reference.join(sources)))]
     elif scales:  # they go into the weight's columns, so no map is touched
         filter_ = Filter(weight := _scale_columns(weight, sources))
+        sources = [source._replace(scale=None) for source in sources]
     if geometry.is_depthwise(weight):
         options = norm, activation, residual, geometry.stride[0]
         return in_layout(depthwise_bn_act(sources[0].tensor, weight, bias, *options), keep_layout)

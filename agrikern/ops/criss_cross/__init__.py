@@ -73,18 +73,18 @@ class _CrissCross(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: ModuleType, depth: int, dtype: torch.dtype, gamma: Tensor | None, residual: Tensor | None, *maps: Tensor
     ) -> Tensor:
-        y, attended, log_sums = kernels.forward(*_split(maps, depth), gamma, residual, dtype, keep=True)
-        ctx.save_for_backward(gamma, attended, log_sums, *maps)
+        y, attended, softmaxes = kernels.forward(*_split(maps, depth), gamma, residual, dtype, keep=True)
+        ctx.save_for_backward(gamma, attended, softmaxes, *maps)
         ctx.kernels, ctx.depth = kernels, depth
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (gamma, attended, log_sums, *maps), grad = ctx.saved_tensors, channels_last(grad)
+        (gamma, attended, softmaxes, *maps), grad = ctx.saved_tensors, channels_last(grad)
         # Each gets a sum from its row and one from its column, so they meet in fp32.
         grads = [new_map(attended, x.shape) for x in maps]
-        inputs = grad, *_split(maps, ctx.depth), gamma, attended, log_sums
+        inputs = grad, *_split(maps, ctx.depth), gamma, attended, softmaxes
         deltas = ctx.kernels.backward(*inputs, *_split(grads, ctx.depth))
         grad_gamma = None if gamma is None else deltas.sum().view(gamma.shape)
         return only_needed(ctx, (None, None, None, grad_gamma, grad, *grads))

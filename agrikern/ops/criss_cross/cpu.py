@@ -21,21 +21,21 @@ def _widened(*maps: Tensor | None) -> list[Tensor | None]:
 def forward(
     q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None, dtype: torch.dtype, keep: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result and, if `keep`, the fp32 attended values before γ, and each log-sum-exp."""
-    log_sums, scale = new_floats(len(v), *v.shape[2:]), native.floats(gamma)
+    """The result and, if `keep`, the fp32 attended values before γ, and each softmax's state."""
+    softmaxes, scale = new_floats(len(v), *v.shape[2:], 2), native.floats(gamma)
     *qkv, residual = _widened(q, k, v, residual)
-    out = new_map(log_sums, v.shape)
+    out = new_map(softmaxes, v.shape)
     attended = new_map(out) if keep else out
     inputs = tuple(map(view, qkv)), whole(scale), view(residual)
-    native.call("criss_cross_forward", *inputs, view(attended), whole(log_sums), view(out))
-    return cast(out, dtype), attended, log_sums
+    native.call("criss_cross_forward", *inputs, view(attended), whole(softmaxes), view(out))
+    return cast(out, dtype), attended, softmaxes
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, attended: Tensor, log_sums: Tensor, *grads: Tensor
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, attended: Tensor, softmaxes: Tensor, *grads: Tensor
 ) -> Tensor:
     """Fills the gradients of q, k and v, and returns Σ grad · attended of each pixel."""
-    deltas, scale, (upstream, *qkv) = torch.empty_like(log_sums), native.floats(gamma), _widened(grad, q, k, v)
-    inputs = view(upstream), tuple(map(view, qkv)), whole(scale), view(attended), whole(log_sums)
+    deltas, scale, (upstream, *qkv) = new_floats(*softmaxes.shape[:3]), native.floats(gamma), _widened(grad, q, k, v)
+    inputs = view(upstream), tuple(map(view, qkv)), whole(scale), view(attended), whole(softmaxes)
     native.call("criss_cross_backward", *inputs, whole(deltas), tuple(map(view, grads)))
     return deltas

@@ -43,7 +43,7 @@ def masked_logits(queries, keys, i, j, length, COLUMN: tl.constexpr, PRECISION: 
 
 @triton.jit(do_not_specialize=["height", "width"])
 def forward_kernel(q, q_stride, k, k_stride, v, v_stride, residual, residual_stride, gamma,
-                   attended, row_log_sums, log_sums, out, height, width, depth, channels,
+                   attended, of_rows, softmaxes, out, height, width, depth, channels,
                    KEEP: tl.constexpr, COLUMN: tl.constexpr, PRECISION: tl.constexpr,
                    BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
     first, step, length, i = locate(height, width, COLUMN, BLOCK)
@@ -51,7 +51,7 @@ def forward_kernel(q, q_stride, k, k_stride, v, v_stride, residual, residual_str
     mask = (i < length)[:, None] & (c < channels)[None, :]
     queries = load_line(q, q_stride, p, i < length, d, depth)
     if COLUMN:
-        top, total = tl.load(row_log_sums + p, i < length, other=0.0), tl.full((BLOCK,), 1.0, tl.float32)
+        top, total = tl.load(of_rows + 2 * p, i < length, other=0.0), tl.load(of_rows + 2 * p + 1, i < length, other=1.0)
         o = load_tile(attended, channels, p, c, mask)
     else:
         top, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -67,7 +67,9 @@ def forward_kernel(q, q_stride, k, k_stride, v, v_stride, residual, residual_str
         top, total = higher, total * carry + tl.sum(weights, 1)
     o /= total[:, None]
     if tl.program_id(1) == 0:
-        tl.store((log_sums if COLUMN else row_log_sums) + p, top + tl.log(total), i < length)
+        state = (softmaxes if COLUMN else of_rows) + 2 * p
+        tl.store(state, top, i < length)
+        tl.store(state + 1, total, i < length)
     if KEEP or not COLUMN:
         store_tile(attended, channels, p, c, mask, o)
     if COLUMN:
@@ -90,7 +92,7 @@ def delta_kernel(grad, grad_stride, attended, deltas, pixels, channels, BLOCK_P:
 
 
 @triton.jit(do_not_specialize=["height", "width"])
-def backward_kernel(grad, grad_stride, q, q_stride, k, k_stride, v, v_stride, gamma, log_sums, deltas,
+def backward_kernel(grad, grad_stride, q, q_stride, k, k_stride, v, v_stride, gamma, softmaxes, deltas,
                     out, out_stride, height, width, depth, channels,
                     OF: tl.constexpr, COLUMN: tl.constexpr, PRECISION: tl.constexpr,
                     BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
@@ -106,8 +108,9 @@ def backward_kernel(grad, grad_stride, q, q_stride, k, k_stride, v, v_stride, ga
         j = other if OF == "q" else own
         at_i, at_j = first + i.to(tl.int64) * step, first + j.to(tl.int64) * step
         queries, keys = load_line(q, q_stride, at_i, i < length, d, depth), load_line(k, k_stride, at_j, j < length, d, depth)
-        log_sum = tl.load(log_sums + at_i, i < length, other=float("inf"))
-        weights = tl.exp(masked_logits(queries, keys, i, j, length, COLUMN, PRECISION) - log_sum[:, None])
+        top = tl.load(softmaxes + 2 * at_i, i < length, other=float("inf"))
+        share = 1 / tl.load(softmaxes + 2 * at_i + 1, i < length, other=1.0)
+        weights = tl.exp(masked_logits(queries, keys, i, j, length, COLUMN, PRECISION) - top[:, None]) * share[:, None]
         if OF == "v":
             upstream = load_line(grad, grad_stride, at_i, i < length, c, channels).to(keys.dtype)
             total = tl.dot(tl.trans(weights.to(keys.dtype)), upstream, total, input_precision=PRECISION)
@@ -154,21 +157,21 @@ def _along_lines(kernel: Any, q: Tensor, v: Tensor, across: int, *arguments: Any
 def forward(
     q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None, dtype: torch.dtype, keep: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    row_log_sums, log_sums = (v.new_empty((len(v), *v.shape[2:]), dtype=torch.float32) for _ in range(2))
-    attended, out = new_map(log_sums, v.shape), new_map(v.new_empty(0, dtype=dtype), v.shape)
+    of_rows, softmaxes = (v.new_empty((len(v), *v.shape[2:], 2), dtype=torch.float32) for _ in range(2))
+    attended, out = new_map(softmaxes, v.shape), new_map(v.new_empty(0, dtype=dtype), v.shape)
     inputs = *map_args(q), *map_args(k), *map_args(v), *map_args(residual), gamma
     across = ceil_div(v.shape[1], BLOCK_C)
-    _along_lines(forward_kernel, q, v, across, *inputs, attended, row_log_sums, log_sums, out, keep)
-    return out, attended, log_sums
+    _along_lines(forward_kernel, q, v, across, *inputs, attended, of_rows, softmaxes, out, keep)
+    return out, attended, softmaxes
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, attended: Tensor, log_sums: Tensor, *grads: Tensor
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, attended: Tensor, softmaxes: Tensor, *grads: Tensor
 ) -> Tensor:
-    deltas, tile, channels = torch.empty_like(log_sums), Tile.of(v.shape[1]), v.shape[1]
+    deltas, tile, channels = softmaxes.new_empty(softmaxes.shape[:3]), Tile.of(v.shape[1]), v.shape[1]
     grid = tile.grid(deltas.numel(), channels)[:1]
     launch(delta_kernel, grid, q, *map_args(grad), attended, deltas, deltas.numel(), channels, *tile)
-    inputs = *map_args(grad), *map_args(q), *map_args(k), *map_args(v), gamma, log_sums, deltas
+    inputs = *map_args(grad), *map_args(q), *map_args(k), *map_args(v), gamma, softmaxes, deltas
     for name, out in zip("qkv", grads, strict=True):
         across = ceil_div(channels, BLOCK_C) if name == "v" else 1
         _along_lines(backward_kernel, q, v, across, *inputs, *map_args(out), name)

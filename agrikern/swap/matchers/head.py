@@ -29,4 +29,4 @@ def match(block: Any, method: Callable[..., Any]) -> Binder | None:
     implicit = (True, False) if {"ia", "im"} <= block._modules.keys() else (False,)
     saved = (True, False) if "anchor_grid" in block._buffers else (False,)
     binders = [partial(Head.of, implicit=i, saved_anchor_grid=s) for i in implicit for s in saved]
-    return prove(block, method, Kind(OPERATIONS, shapes, compares_sizes=True), binders)
+    return prove(block, method, Kind(OPERATIONS, shapes, compares_sizes=True), lambda _: binders)

@@ -1,0 +1,100 @@
+"""CBAM, SE and criss-cross attention."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from agrikern.layers.fusion import Layer, Step, fused
+from agrikern.layers.fusion.attention import CrissCross, Gates
+from agrikern.layers.fusion.flow import check_unobserved
+from agrikern.ops import ChannelGate, SpatialGate
+from agrikern.ops.criss_cross import reference
+
+
+def _reduced(block: str, channels: int, reduction: int) -> int:
+    if not 1 <= reduction <= channels:
+        raise ValueError(f"{block} with a reduction of {reduction} needs at least that many channels, got {channels}")
+    return channels // reduction
+
+
+class CBAM(Layer):
+    """A gate per channel, then a gate per pixel, with the keys of the usual YOLOv5 fork.
+
+    `accelerate` runs the other layouts of CBAM on the same kernels.
+    """
+
+    def __init__(self, channels: int, out_channels: int | None = None, reduction: int = 16, kernel_size: int = 7) -> None:
+        super().__init__()
+        if out_channels not in (None, channels):
+            raise ValueError(f"CBAM keeps its {channels} channels, got out_channels={out_channels}")
+        if kernel_size % 2 == 0:
+            raise ValueError(f"CBAM needs an odd kernel_size, got {kernel_size}")
+        hidden = _reduced("CBAM", channels, reduction)
+        mlp = {"f1": nn.Conv2d(channels, hidden, 1, bias=False), "f2": nn.Conv2d(hidden, channels, 1, bias=False)}
+        conv = nn.Conv2d(2, 1, kernel_size, padding=kernel_size // 2, bias=False)
+        self.channel_attention: Any = nn.ModuleDict(mlp)
+        self.spatial_attention: Any = nn.ModuleDict({"conv": conv})
+
+    def _step(self) -> Step:
+        check_unobserved(self)
+        mlp, conv = self.channel_attention, self.spatial_attention["conv"]
+        return Gates(ChannelGate(mlp["f1"].weight, second=mlp["f2"].weight), SpatialGate(conv.weight))
+
+    @fused(_step)
+    def forward(self, x: Tensor) -> Tensor:
+        mlp = self.channel_attention
+        # Not adaptive max pooling, whose backward pass raises in deterministic mode.
+        pools = x.mean((2, 3), keepdim=True), x.flatten(2).max(2)[0][:, :, None, None]
+        of_mean, of_max = (mlp["f2"](F.relu(mlp["f1"](pool))) for pool in pools)
+        x = x * (of_mean + of_max).sigmoid()
+        planes = torch.cat((x.mean(1, keepdim=True), x.max(1, keepdim=True)[0]), 1)
+        return x * self.spatial_attention["conv"](planes).sigmoid()
+
+
+class SE(Layer):
+    """Squeeze and excitation: a gate per channel, from the channel means."""
+
+    def __init__(self, channels: int, reduction: int = 16) -> None:
+        super().__init__()
+        hidden = _reduced("SE", channels, reduction)
+        mlp = {"0": nn.Linear(channels, hidden, bias=False), "2": nn.Linear(hidden, channels, bias=False)}
+        self.fc: Any = nn.ModuleDict(mlp)
+
+    def _step(self) -> Step:
+        check_unobserved(self)
+        return Gates(ChannelGate(self.fc["0"].weight, second=self.fc["2"].weight, with_max=False), None)
+
+    @fused(_step)
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.fc["2"](F.relu(self.fc["0"](x.mean((2, 3))))).sigmoid()[:, :, None, None]
+
+
+class CrissCrossAttention(Layer):
+    """x + γ · attention over each pixel's row and column, `recurrence` times with the same weights.
+
+    Two rounds let every pixel reach every other. γ starts at 0.
+    """
+
+    def __init__(self, channels: int, recurrence: int = 1) -> None:
+        super().__init__()
+        if recurrence < 1:
+            raise ValueError(f"recurrence must be at least 1, got {recurrence}")
+        depth = _reduced("CrissCrossAttention", channels, 8)
+        self.query_conv = nn.Conv2d(channels, depth, 1)
+        self.key_conv = nn.Conv2d(channels, depth, 1)
+        self.value_conv = nn.Conv2d(channels, channels, 1)
+        self.gamma = nn.Parameter(torch.zeros(1))
+        self.recurrence = recurrence
+
+    def _step(self) -> Step:
+        check_unobserved(self)
+        return CrissCross.of((self.query_conv, self.key_conv, self.value_conv), self.gamma, self.recurrence)
+
+    @fused(_step)
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(self.recurrence):
+            q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)
+            x = reference.criss_cross_attention(q, k, v, self.gamma, x)
+        return x
