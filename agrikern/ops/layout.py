@@ -7,7 +7,7 @@ from torch import Tensor
 
 from agrikern.runtime import native
 from agrikern.runtime.backend import KernelError, needs_graph, needs_reference, side_for
-from agrikern.runtime.maps import new_map, pixel_stride
+from agrikern.runtime.maps import new_map, pixel_stride, with_huge_pages
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def _transpose(x: Tensor) -> Tensor:
         out = new_map(x)
         native.call("planes_to_map", native.dense(x, size, dtype), native.view(out, dtype))
     else:
-        out = x.new_empty(x.shape)
+        out = with_huge_pages(x.new_empty(x.shape))
         native.call("map_to_planes", native.view(x, dtype), native.dense(out, size, dtype))
     return out
 

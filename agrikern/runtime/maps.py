@@ -41,18 +41,17 @@ def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     batch, channels, height, width = shape or like.shape
     strides = (height * width * channels, 1, width * channels, channels)
     out = like.new_empty_strided((batch, channels, height, width), strides)
-    if batch * strides[0] >= HUGE_PAGE // 2 and out.is_cpu:
-        _ask_for_huge_pages(out)
-    return out
+    return with_huge_pages(out)
 
 
-def _ask_for_huge_pages(x: Tensor) -> None:
+def with_huge_pages(x: Tensor) -> Tensor:
     """A large block comes fresh from the system, and faulting it in 4 KB at a time can cost more
     than the kernel that fills it. NumPy gives the same advice. Linux is free to ignore it."""
-    if _libc:
+    if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu and _libc:
         start = x.data_ptr() + -x.data_ptr() % mmap.PAGESIZE
         size = x.data_ptr() + x.nbytes - start
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return x
 
 
 def check_map(name: str, x: object) -> None:

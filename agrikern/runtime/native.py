@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from agrikern.runtime.backend import KernelError, is_plain, setting
-from agrikern.runtime.maps import pixel_stride
+from agrikern.runtime.maps import pixel_stride, with_huge_pages
 
 DTYPES = (torch.float32, torch.bfloat16)  # in the order of DType in map.h
 NO_MAP = (0, 0, 0, 0, 0, 0, 0)
@@ -82,7 +82,7 @@ def call(kernel: str, *arguments: object) -> None:
     function, threads = getattr(library(), kernel), torch.get_num_threads()
     while needed := function(threads, _scratch.address, _scratch.size, *arguments):
         release_scratch()
-        buffer = torch.empty(needed, dtype=torch.uint8, device="cpu")
+        buffer = with_huge_pages(torch.empty(needed, dtype=torch.uint8, device="cpu"))
         _scratch.buffer, _scratch.address, _scratch.size = buffer, buffer.data_ptr(), needed
 
 

@@ -15,14 +15,13 @@ AGRIKERN_INLINE void copy(const float* from, Index size, const float* limit, flo
 }
 
 // Writes one row of (tap, channel) values per output pixel.
-void gather(const Conv& conv, const Source& source, Range pixels, float* rows, Index row_stride) {
-  const Map map = source.map;
+void gather(const Conv& conv, Range pixels, float* rows, Index row_stride) {
+  const Map map = conv.sources[0].map;
   const auto [stride, padding, dilation] = conv.geometry;
   const Index taps_y = conv.filter.height, taps_x = conv.filter.width, channels = map.channels;
   const Index out_height = conv.out.height, out_width = conv.out.width;
-  const int shift = source.upsample;
-  const Index height = map.height << shift, width = map.width << shift;
-  const bool taps_adjoin = map.stride == channels && dilation[1] == 1 && !source.upsample;
+  const Index height = map.height, width = map.width;
+  const bool taps_adjoin = map.stride == channels && dilation[1] == 1;
   const float* limit = map.at(map.pixels() - 1) + channels;
 
   Index x = pixels.begin % out_width, y = pixels.begin / out_width % out_height;
@@ -43,7 +42,7 @@ void gather(const Conv& conv, const Source& source, Range pixels, float* rows, I
           if (column < 0 || column >= width)
             std::fill_n(to + j * channels, channels, 0.f);
           else
-            copy(map.at(image, row >> shift, column >> shift), channels, limit, to + j * channels);
+            copy(map.at(image, row, column), channels, limit, to + j * channels);
         }
       }
     }
@@ -54,48 +53,120 @@ void gather(const Conv& conv, const Source& source, Range pixels, float* rows, I
   }
 }
 
+// The GEMM of the fine or of the upsampled sources, over the pixels of `out`.
+class Pass {
+ public:
+  Pass(Team& team, const Conv& conv, bool upsampled, const Map& out)
+      : conv_(conv),
+        upsampled_(upsampled),
+        out_(out),
+        depth_(conv.filter.depth()),
+        pointwise_(conv.filter.taps() == 1 && conv.geometry.stride == Pair{1, 1} &&
+                   conv.geometry.padding == Pair{0, 0}),
+        grid_(out.pixels(), max_rows(), conv.panels(), team.threads),
+        patches_(team.take_each(pointwise_ ? 0 : grid_.block_rows() * (depth_ + kLineFloats))),
+        operands_(team.take_each<Columns>(conv.sources.size())) {}
+
+  // For each block, calls before(pixels, first channel, channels), multiplies, and calls `after`
+  // likewise. `before` returns true if it wrote values for the product to be added to.
+  template <class Before, class After>
+  void run(Team& team, Before before, After after) const {
+    // A worker takes several blocks in a row, so that it knows which input to fetch next.
+    const Index run = std::clamp<Index>(grid_.tasks() / (8 * team.threads), 1, 8);
+    team.run(ceil_div(grid_.tasks(), run), [&](Index index, Index worker) {
+      const Index end = std::min((index + 1) * run, grid_.tasks());
+      for (Index task = index * run; task < end; ++task) {
+        const Range pixels = grid_.rows(task), panels = grid_.panels(task);
+        const Index first = panels.begin * kPanel;
+        const Index channels = std::min(panels.end * kPanel, out_.channels) - first;
+        const bool accumulate = before(pixels, first, channels);
+        multiply_block(pixels, panels, accumulate, task + 1 < end ? grid_.rows(task + 1).begin : -1,
+                       worker);
+        after(pixels, first, channels);
+      }
+    });
+  }
+
+ private:
+  // A block's input and output, and the next block's input, take half of L2. Panels of the filter
+  // pass through the rest.
+  Index max_rows() const {
+    const Index fitting = machine.l2_bytes / 2 / (4 * (2 * depth_ + out_.channels));
+    return std::clamp<Index>(fitting / kTileRows, 8, 32) * kTileRows;
+  }
+
+  void multiply_block(Range pixels, Range panels, bool accumulate, Index next_pixel,
+                      Index worker) const {
+    Columns* a = operands_[worker];
+    Index parts = 0, skip = 0;
+    if (!pointwise_) {
+      gather(conv_, pixels, patches_[worker], depth_ + kLineFloats);
+      a[parts++] = {patches_[worker], depth_ + kLineFloats, depth_};
+    } else {
+      for (const auto& [map, upsample] : conv_.sources)
+        if (upsample == upsampled_)
+          a[parts++] = {map.at(pixels.begin), map.stride, map.channels, std::exchange(skip, 0)};
+        else
+          skip += map.channels;
+    }
+    // A small filter stays in L2, so the prefetches go to the next block's input instead.
+    const bool fetch_input = pointwise_ && next_pixel > pixels.begin &&
+                             4 * depth_ * out_.channels <= machine.l2_bytes / 2;
+    for (Index i = 0; parts && i < panels.size(); ++i) {
+      const Index panel = panels.begin + i;
+      Product product{a,
+                      parts,
+                      conv_.panel(panel),
+                      out_.at(pixels.begin) + panel * kPanel,
+                      out_.stride,
+                      pixels.size(),
+                      conv_.columns(panel),
+                      accumulate,
+                      conv_.panel(panels.begin + (i + 1) % panels.size()),
+                      depth_ * kPanel};
+      if (fetch_input) {
+        const Columns& part = a[i % parts];
+        const Range share(pixels.size(), ceil_div(panels.size() - i % parts, parts), i / parts);
+        product.upcoming = part.data + (next_pixel - pixels.begin + share.begin) * part.row_stride;
+        product.upcoming_floats = share.size() * part.row_stride;
+      }
+      multiply(product);
+    }
+  }
+
+  const Conv& conv_;
+  bool upsampled_;
+  Map out_;
+  Index depth_;
+  bool pointwise_;
+  Grid grid_;
+  Team::PerWorker<float> patches_;
+  Team::PerWorker<Columns> operands_;
+};
+
 }  // namespace
 
 void direct_conv(Team& team, const Conv& conv) {
-  const Index depth = conv.filter.depth(), parts = conv.sources.size();
-  const bool pointwise = conv.filter.taps() == 1 && conv.geometry.stride == Pair{1, 1} &&
-                         conv.geometry.padding == Pair{0, 0};
-  // A block's input and output take half of L2; panels of the filter pass through the rest.
-  const Index fitting = machine.l2_bytes / 2 / (4 * (depth + conv.out.channels));
-  const Index max_rows = std::clamp<Index>(fitting / kTileRows, 8, 32) * kTileRows;
-  const Grid grid(conv.out.pixels(), max_rows, conv.panels(), team.threads);
-
-  const Index row_stride = depth + kLineFloats * parts;
-  const auto patches = team.take_each(grid.block_rows() * row_stride);
-  const auto operands = team.take_each<Columns>(parts);
-
-  with_epilogue(team, conv.epilogue, conv.out.channels, [&](auto epilogue) {
-    team.run(grid.tasks(), [&](Index task, Index worker) {
-      const Range pixels = grid.rows(task), panels = grid.panels(task);
-      Columns* a = operands[worker];
-      float* free = patches[worker];
-      for (Index i = 0; i < parts; ++i) {
-        const Source& source = conv.sources[i];
-        const Index width = source.map.channels * conv.filter.taps();
-        if (pointwise && !source.upsample) {
-          a[i] = {source.map.at(pixels.begin), source.map.stride, width};
-        } else {
-          gather(conv, source, pixels, free, row_stride);
-          a[i] = {free, row_stride, width};
-          free += width + kLineFloats;
-        }
-      }
-      for (Index panel = panels.begin; panel < panels.end; ++panel) {
-        const Index next = panel + 1 < panels.end ? panel + 1 : panels.begin;
-        multiply({a, parts, conv.panel(panel), conv.out.at(pixels.begin) + panel * kPanel,
-                  conv.out.stride, pixels.size(), conv.columns(panel), false, conv.panel(next),
-                  depth * kPanel});
-      }
-      const Index first = panels.begin * kPanel;
-      const Index channels = std::min(panels.end * kPanel, conv.out.channels) - first;
-      epilogue.template apply<float>(conv.out.at(pixels.begin) + first, conv.out.stride,
-                                     conv.residual, conv.out, {pixels.begin, pixels.size()}, first,
-                                     channels);
+  const Map out = conv.out;
+  const Pass fine(team, conv, false, out);
+  // A 1×1 conv commutes with upsampling, so those sources' share costs a quarter.
+  Map coarse{nullptr,        out.dtype,     out.batch,   out.channels,
+             out.height / 2, out.width / 2, out.channels};
+  if (std::any_of(conv.sources.begin(), conv.sources.end(), [](auto& s) { return s.upsample; })) {
+    coarse.data = team.take(coarse.pixels() * coarse.stride);
+    Pass(team, conv, true, coarse)
+        .run(team, [](Range, Index, Index) { return false; }, [](Range, Index, Index) {});
+  }
+  const auto start = [=](Range pixels, Index first, Index channels) {
+    for (Index p = pixels.begin; coarse && p < pixels.end; ++p)
+      std::copy_n(coarse.at(p / out.width / 2 * coarse.width + p % out.width / 2) + first, channels,
+                  out.at(p) + first);
+    return bool(coarse);
+  };
+  with_epilogue(team, conv.epilogue, out.channels, [&](auto epilogue) {
+    fine.run(team, start, [&](Range pixels, Index first, Index channels) {
+      epilogue.template apply<float>(out.at(pixels.begin) + first, out.stride, conv.residual, out,
+                                     {pixels.begin, pixels.size()}, first, channels);
     });
   });
 }

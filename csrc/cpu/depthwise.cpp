@@ -59,10 +59,14 @@ void stage(const Map map, const Bands::Task& task, Index top, Index left, Index 
     }
 }
 
-// One row of outputs for one vector of channels. `z` has kSlabChannels floats per pixel.
+// One row of outputs for one vector of channels. `z` has kSlabChannels floats per pixel. Meanwhile
+// it fetches one line per pixel, from `ahead` on.
 template <int Size, int Stride>
-void correlate(const Vec* in, Index columns, const Vec* taps, Index width, float* z) {
+void correlate(const Vec* in, Index columns, const Vec* taps, Index width, float* z,
+               const char* ahead, Index ahead_step) {
   for (Index x = 0; x < width; x += kStrip, in += kStrip * Stride, z += kStrip * kSlabChannels) {
+    AGRIKERN_UNROLL
+    for (int s = 0; s < kStrip; ++s, ahead += ahead_step) __builtin_prefetch(ahead, 1, 2);
     Vec sums[kStrip] = {};
 #pragma GCC unroll 1
     for (int i = 0; i < Size; ++i) {
@@ -135,11 +139,15 @@ void depthwise_forward(Team& team, Map x, Stencil stencil, bool transposed, Epil
                  transposed && stencil.stride == 2, staged[worker], bands.plane);
         for (Index y = 0; y < task.rows.size(); ++y) {
           const Vec* row = staged[worker] + y * stride * bands.columns;
-          for (Index v = 0; v * kLanes < task.channels; ++v)
-            kCorrelate[variant(size, stride)](row + v * bands.plane, bands.columns,
-                                              taps + (task.channel / kLanes + v) * area, out.width,
-                                              sums[worker] + v * kLanes);
           const Index first = (task.image * out.height + task.rows.begin + y) * out.width;
+          for (Index v = 0; v * kLanes < task.channels; ++v) {
+            const Map& written = copy && v % 2 ? copy : out;
+            kCorrelate[variant(size, stride)](
+                row + v * bands.plane, bands.columns, taps + (task.channel / kLanes + v) * area,
+                out.width, sums[worker] + v * kLanes,
+                reinterpret_cast<const char*>(written.at<T>(first) + task.channel + v * kLanes),
+                written.stride * sizeof(T));
+          }
           epilogue.template apply<T>(sums[worker], kSlabChannels, residual, out, {first, out.width},
                                      task.channel, task.channels);
           for (Index p = first; copy && p < first + out.width; ++p) {

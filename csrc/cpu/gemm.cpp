@@ -13,6 +13,7 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
   Vec sums[Rows][Vectors] = {};
   const float* b = product.b;
   for (const Columns* part = product.a; part != product.a + product.parts; ++part) {
+    b += part->skip * kPanel;
     const float* a[Rows];
     AGRIKERN_UNROLL
     for (int r = 0; r < Rows; ++r) a[r] = part->data + (row + r) * part->row_stride;

@@ -15,6 +15,7 @@ constexpr int kPanel = kTileVectors * kLanes;  // B is stored as panels of [dept
 struct Columns {
   const float* data;
   Index row_stride, depth;
+  Index skip = 0;  // rows of B to pass over before these
 };
 
 struct Product {

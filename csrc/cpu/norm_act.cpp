@@ -82,6 +82,8 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
   float* slope = mean_g + pitch;
   std::fill_n(mean_g, 2 * pitch, 0.f);
 
+  // In fp32 the first pass leaves g in grad_z, which spares the second its exponentials.
+  constexpr bool kKeepsG = std::is_same_v<T, float>;
   const auto read = [=](Index p, Index c, auto count) AGRIKERN_LAMBDA {
     const auto value = load(z.at<T>(p) + c, count);
     const auto g =
@@ -94,6 +96,7 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
         decltype(load(mean_g, count)) sum{}, moment{};
         for (Index p = begin; p < end; ++p) {
           const auto [g, centered] = read(p, c, count);
+          if constexpr (kKeepsG) store(grad_z.at<T>(p) + c, g, count);
           sum = sum + g;
           moment = moment + g * centered;
         }
@@ -112,7 +115,10 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
   team.split(z.pixels(), channels, [=](Range range) {
     for (Index p = range.begin; p < range.end; ++p)
       for_each_quad(channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
-        const auto [g, centered] = read(p, c, count);
+        const auto [g, centered] =
+            kKeepsG ? std::pair(load(grad_z.at<T>(p) + c, count),
+                                epilogue.centered(load(z.at<T>(p) + c, count), c, count))
+                    : read(p, c, count);
         const auto dz = load(epilogue.scale + c, count) *
                         (g - load(mean_g + c, count) - centered * load(slope + c, count));
         store(grad_z.at<T>(p) + c, dz, count);

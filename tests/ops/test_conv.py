@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from agrikern.ops import conv_bn_act, pack_filter
+from agrikern.ops import Source, conv_bn_act, pack_filter
 from agrikern.ops.conv import cpu
 from agrikern.runtime import native
 from tests.support import channels_last, error
@@ -93,3 +93,28 @@ def test_packed_filter_is_right_at_every_level():
     for level in native.levels():
         with native.use_level(level):
             assert error(conv_bn_act(x, packed), F.conv2d(x, weight)) < 1e-5
+
+
+@pytest.mark.usefixtures("level")
+@pytest.mark.parametrize("fine", [0, 1])
+def test_upsampled_and_scaled_sources_over_many_blocks(fine):
+    coarse, scale = torch.randn(3, 10, 33, 40), torch.tensor(-0.5)
+    others = [torch.randn(3, 7, 66, 80)] * fine
+    weight = torch.randn(19, 10 + 7 * fine, 1, 1)
+    expected = F.conv2d(torch.cat([*others, scale * F.interpolate(coarse, scale_factor=2)], 1), weight)
+    assert error(conv_bn_act([*others, Source(coarse, True, scale)], weight), expected) < 1e-6
+
+
+@pytest.mark.usefixtures("level")
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("size", [(3, 3), (7, 26), (25, 8), (50, 49)])
+def test_winograd_with_dilation(monkeypatch, size, stride):
+    monkeypatch.setattr(cpu, "prefers_winograd", lambda *_: True)
+    check(torch.randn(2, 17, *size), torch.randn(9, 17, 3, 3), stride=stride, padding=3, dilation=3)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(pairs(1, 45), widths, st.sampled_from([3, 5, 7]), st.sampled_from([1, 2]), st.sampled_from(native.levels()))
+def test_depthwise_on_any_shape(size, channels, taps, stride, level):
+    with native.use_level(level):
+        check(torch.randn(2, channels, *size), torch.randn(channels, 1, taps, taps), stride=stride, padding=taps // 2, groups=channels)

@@ -1,5 +1,6 @@
 """The steps with an epilogue: conv-BN-activation, and BN-activation alone."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +14,17 @@ from agrikern.ops.conv import convolve
 from agrikern.ops.conv.arguments import Filter, Geometry, output_shape
 from agrikern.runtime.backend import autocast_dtype
 
+_geometry = functools.lru_cache(Geometry.of)
+
 
 @dataclass(slots=True)
 class NormStep(Step):
     norm: Norm | None
     activation: Activation = IDENTITY
     kind = "norm"
+
+    def finished_by(self, norm: Norm | None, activation: Activation) -> "NormStep":
+        return NormStep(norm, activation)
 
     def __call__(self, x: Feature) -> Feature:
         return x.with_map(batch_norm_act(x.map, self.norm, self.activation))
@@ -44,8 +50,11 @@ class ConvStep(Step):
             return None
         if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
             return None
-        geometry = Geometry.of(conv.stride, conv.padding, conv.dilation, conv.groups)
+        geometry = _geometry(tuple(conv.stride), tuple(conv.padding), tuple(conv.dilation), conv.groups)
         return cls(Filter(conv.weight), conv.bias, geometry)
+
+    def finished_by(self, norm: Norm | None, activation: Activation) -> "ConvStep":
+        return ConvStep(self.filter, self.bias, self.geometry, norm, activation)
 
     def __call__(self, x: Feature) -> Feature:
         return self._run(x, None)

@@ -1,7 +1,7 @@
 """Turns a run of modules into steps, fusing the torch.nn modules that a kernel covers."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -117,11 +117,11 @@ def chain(*members: nn.Module | Step | None) -> Step:
         last = steps[-1] if steps else None
         if (
             isinstance(step, NormStep)
-            and isinstance(last, ConvStep | NormStep)
+            and isinstance(last, (ConvStep, NormStep))
             and last.activation == IDENTITY
             and not (step.norm and last.norm)
         ):
-            steps[-1] = replace(last, norm=step.norm or last.norm, activation=step.activation)
+            steps[-1] = last.finished_by(step.norm or last.norm, step.activation)
         else:
             steps.append(step)
     return steps[0] if len(steps) == 1 else Chain(steps)
@@ -141,7 +141,7 @@ def _flatten(members: Iterable[nn.Module | Step | None]) -> Iterator[nn.Module |
 
 def _leaf(module: nn.Module, previous: Step | None) -> Step:
     kind = type(module)
-    if not is_stock(module, kind):
+    if not kind.__module__.startswith("torch.") or not is_stock(module, kind):
         return Child(module)
     # Fused, an in-place activation would no longer change a tensor that others may read.
     if module.__dict__.get("inplace") and (previous is None or isinstance(previous, Child)):

@@ -74,12 +74,13 @@ def convolve(
 
     keep_layout = is_channels_last(weight) or all(is_channels_last(s.tensor) for s in sources)
     sources = [Source(channels_last(cast(x, dtype)), up, scale) for x, up, scale in sources]
-    if not geometry.is_pointwise(weight):
+    is_whole = len(sources) == 1 and not sources[0].upsample and not scales
+    if not is_whole and not geometry.is_pointwise(weight):
         sources = [Source(channels_last(reference.join(sources)))]
     elif scales:  # they go into the weight's columns, so no map is touched
         filter_ = Filter(weight := _scale_columns(weight, sources))
         sources = [source._replace(scale=None) for source in sources]
-    if geometry.is_depthwise(weight):
+    if geometry.groups > 1 and geometry.is_depthwise(weight):
         options = norm, activation, residual, geometry.stride[0]
         return in_layout(depthwise_bn_act(sources[0].tensor, weight, bias, *options), keep_layout)
     if weight.dtype is not dtype:

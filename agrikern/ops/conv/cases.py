@@ -66,6 +66,7 @@ LEAKY = Activation("leaky_relu", 0.1)
 CASES = [
     case("upsample-concat", [(2, 32, 3, 5), (2, 48, 6, 10)], 80, residual=True),
     case("three-odd-sources", [(2, 7, 5, 9), (2, 17, 5, 9), (2, 1, 5, 9)], 15, activation=LEAKY),
+    case("upsampled-between", [(2, 9, 4, 6), (2, 20, 2, 3), (2, 5, 4, 6), (2, 3, 2, 3)], 37),
     case("head-255", [(2, 40, 5, 7)], 255, activation=None, norm=False, bias=True),
     case("folded-norm", [(1, 24, 9, 6), (1, 8, 9, 6)], 33, norm=False, bias=True),
     case("bias-and-norm", [(2, 16, 7, 5)], 24, (3, 3), bias=True),
