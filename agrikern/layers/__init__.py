@@ -4,39 +4,39 @@ from torch import nn
 
 from agrikern.layers.atrous import SAC, SAConv2d
 from agrikern.layers.attention import CBAM, SE, CrissCrossAttention
-from agrikern.layers.ghost import C3Ghost, DWConv, GhostBottleneck, GhostConv
 from agrikern.layers.conv import Conv, RepConv
 from agrikern.layers.csp import C3, Bottleneck
+from agrikern.layers.ghost import C3Ghost, DWConv, GhostBottleneck, GhostConv
 from agrikern.layers.heads import Detect, IDetect
 from agrikern.layers.junctions import BiFPN_Add2, BiFPN_Add3, BiFPN_Concat2, BiFPN_Concat3, Concat
 from agrikern.layers.pooling import MP, SP, SPP, SPPCSPC, SPPF
 
 __all__ = [
     "C3",
-    "SAC",
-    "SAConv2d",
     "CBAM",
-    "SE",
-    "CrissCrossAttention",
-    "C3Ghost",
-    "DWConv",
-    "GhostBottleneck",
-    "GhostConv",
-    "BiFPN_Add2",
-    "BiFPN_Add3",
-    "BiFPN_Concat2",
-    "BiFPN_Concat3",
     "MP",
+    "SAC",
+    "SE",
     "SP",
     "SPP",
     "SPPCSPC",
     "SPPF",
+    "BiFPN_Add2",
+    "BiFPN_Add3",
+    "BiFPN_Concat2",
+    "BiFPN_Concat3",
     "Bottleneck",
+    "C3Ghost",
     "Concat",
     "Conv",
+    "CrissCrossAttention",
+    "DWConv",
     "Detect",
+    "GhostBottleneck",
+    "GhostConv",
     "IDetect",
     "RepConv",
+    "SAConv2d",
     "fuse",
 ]
 

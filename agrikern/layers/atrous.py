@@ -18,7 +18,7 @@ from agrikern.ops.conv.arguments import Geometry
 class SAC(Layer):
     """A learnt blend, per pixel, of a conv and the same conv at three times the dilation.
 
-    The arguments and keys are mmcv's. `bias` exists only so that checkpoints load, and has no effect.
+    The arguments and keys are mmcv's. `bias` has no effect: it is there so checkpoints load.
     """
 
     weight_gamma: Tensor
@@ -38,11 +38,13 @@ class SAC(Layer):
         super().__init__()
         if 2 * padding != dilation * (kernel_size - 1):
             raise ValueError(
-                f"SAC needs an odd kernel_size and a padding of half its dilated size, got kernel_size "
-                f"{kernel_size}, dilation {dilation} and padding {padding}"
+                "SAC needs an odd kernel_size and a padding of half its dilated size, got "
+                f"kernel_size {kernel_size}, dilation {dilation} and padding {padding}"
             )
         conv = nn.Conv2d(in_channels, out_channels, kernel_size, groups=groups, bias=bias)
-        self.stride, self.padding, self.dilation, self.groups = Geometry.of(stride, padding, dilation, groups)
+        self.stride, self.padding, self.dilation, self.groups = Geometry.of(
+            stride, padding, dilation, groups
+        )
         self.weight, self.bias = conv.weight, conv.bias
         self.weight_diff = nn.Parameter(torch.zeros_like(conv.weight))
         self.register_buffer("weight_gamma", torch.ones(out_channels, 1, 1, 1))
@@ -74,12 +76,17 @@ class SAC(Layer):
             y = module(y)
         return y
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         """A plain conv's weight keeps its function: γ and β undo its standardisation."""
         weight = state_dict.get(f"{prefix}weight")
         if weight is not None and f"{prefix}weight_gamma" not in state_dict:
             var, mean = torch.var_mean(weight.float(), (1, 2, 3), keepdim=True)
-            state_dict[f"{prefix}weight_gamma"], state_dict[f"{prefix}weight_beta"] = (var + 1e-5).sqrt(), mean
+            state_dict[f"{prefix}weight_gamma"], state_dict[f"{prefix}weight_beta"] = (
+                (var + 1e-5).sqrt(),
+                mean,
+            )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -106,7 +113,9 @@ class SAConv2d(SAC):
         bias: bool = True,
     ) -> None:
         padding = dilation * (kernel_size // 2) if padding is None else padding
-        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        )
         self.bn = nn.BatchNorm2d(out_channels)
         self.act = make_activation(activation)
 

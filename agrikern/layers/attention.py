@@ -15,7 +15,9 @@ from agrikern.ops.criss_cross import reference
 
 def _reduced(block: str, channels: int, reduction: int) -> int:
     if not 1 <= reduction <= channels:
-        raise ValueError(f"{block} with a reduction of {reduction} needs at least that many channels, got {channels}")
+        raise ValueError(
+            f"{block} with a reduction of {reduction} needs as many channels, got {channels}"
+        )
     return channels // reduction
 
 
@@ -25,14 +27,23 @@ class CBAM(Layer):
     `accelerate` runs the other layouts of CBAM on the same kernels.
     """
 
-    def __init__(self, channels: int, out_channels: int | None = None, reduction: int = 16, kernel_size: int = 7) -> None:
+    def __init__(
+        self,
+        channels: int,
+        out_channels: int | None = None,
+        reduction: int = 16,
+        kernel_size: int = 7,
+    ) -> None:
         super().__init__()
         if out_channels not in (None, channels):
             raise ValueError(f"CBAM keeps its {channels} channels, got out_channels={out_channels}")
         if kernel_size % 2 == 0:
             raise ValueError(f"CBAM needs an odd kernel_size, got {kernel_size}")
         hidden = _reduced("CBAM", channels, reduction)
-        mlp = {"f1": nn.Conv2d(channels, hidden, 1, bias=False), "f2": nn.Conv2d(hidden, channels, 1, bias=False)}
+        mlp = {
+            "f1": nn.Conv2d(channels, hidden, 1, bias=False),
+            "f2": nn.Conv2d(hidden, channels, 1, bias=False),
+        }
         conv = nn.Conv2d(2, 1, kernel_size, padding=kernel_size // 2, bias=False)
         self.channel_attention: Any = nn.ModuleDict(mlp)
         self.spatial_attention: Any = nn.ModuleDict({"conv": conv})
@@ -40,7 +51,9 @@ class CBAM(Layer):
     def _step(self) -> Step:
         check_unobserved(self)
         mlp, conv = self.channel_attention, self.spatial_attention["conv"]
-        return Gates(ChannelGate(mlp["f1"].weight, second=mlp["f2"].weight), SpatialGate(conv.weight))
+        return Gates(
+            ChannelGate(mlp["f1"].weight, second=mlp["f2"].weight), SpatialGate(conv.weight)
+        )
 
     @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
@@ -59,12 +72,17 @@ class SE(Layer):
     def __init__(self, channels: int, reduction: int = 16) -> None:
         super().__init__()
         hidden = _reduced("SE", channels, reduction)
-        mlp = {"0": nn.Linear(channels, hidden, bias=False), "2": nn.Linear(hidden, channels, bias=False)}
+        mlp = {
+            "0": nn.Linear(channels, hidden, bias=False),
+            "2": nn.Linear(hidden, channels, bias=False),
+        }
         self.fc: Any = nn.ModuleDict(mlp)
 
     def _step(self) -> Step:
         check_unobserved(self)
-        return Gates(ChannelGate(self.fc["0"].weight, second=self.fc["2"].weight, with_max=False), None)
+        return Gates(
+            ChannelGate(self.fc["0"].weight, second=self.fc["2"].weight, with_max=False), None
+        )
 
     @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
@@ -90,7 +108,9 @@ class CrissCrossAttention(Layer):
 
     def _step(self) -> Step:
         check_unobserved(self)
-        return CrissCross.of((self.query_conv, self.key_conv, self.value_conv), self.gamma, self.recurrence)
+        return CrissCross.of(
+            (self.query_conv, self.key_conv, self.value_conv), self.gamma, self.recurrence
+        )
 
     @fused(_step)
     def forward(self, x: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from functools import partial
 from torch import Tensor, nn
 
 from agrikern import layers
-from agrikern.runtime.case import PYRAMID, Case, Shape
 from agrikern.layers.fusion import Feature, Layer, Step, chain, fused
+from agrikern.runtime.case import PYRAMID, Case, Shape
 
 ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
 
@@ -73,7 +73,9 @@ CASES += [
     Case("dwconv", partial(layers.DWConv, 17, 17, 3, 2), [(2, 17, 9, 8)]),
     Case("ghost-conv", partial(layers.GhostConv, 15, 34, 3, 2), [(2, 15, 11, 14)]),
     Case("ghost-bottleneck", partial(layers.GhostBottleneck, 36, 36), [(2, 36, 7, 9)]),
-    Case("ghost-bottleneck-stride-2", partial(layers.GhostBottleneck, 18, 44, 5, 2), [(2, 18, 9, 12)]),
+    Case(
+        "ghost-bottleneck-stride-2", partial(layers.GhostBottleneck, 18, 44, 5, 2), [(2, 18, 9, 12)]
+    ),
     Case("c3-ghost", partial(layers.C3Ghost, 20, 56, 2), [(2, 20, 6, 9)]),
     Case("cbam", partial(layers.CBAM, 70, reduction=8), [(2, 70, 7, 10)]),
     Case("se", partial(layers.SE, 50, 4), [(3, 50, 5, 4)]),
@@ -90,6 +92,16 @@ for level, (c, side) in PYRAMID.items():
         Case(f"ghost-{level}", partial(layers.GhostConv, c, c), shapes, timed=True),
         Case(f"cbam-{level}", partial(layers.CBAM, c), shapes, timed=True),
         Case(f"criss-cross-{level}", partial(layers.CrissCrossAttention, c), shapes, timed=True),
-        Case(f"bifpn-junction-{level}", partial(_Junction, c), [_junction_shapes(4, c, side, side)], timed=True),
-        Case(f"sac-{level}", partial(layers.SAConv2d, c, c, 3, 2), [(4, c, 2 * side, 2 * side)], timed=True),
+        Case(
+            f"bifpn-junction-{level}",
+            partial(_Junction, c),
+            [_junction_shapes(4, c, side, side)],
+            timed=True,
+        ),
+        Case(
+            f"sac-{level}",
+            partial(layers.SAConv2d, c, c, 3, 2),
+            [(4, c, 2 * side, 2 * side)],
+            timed=True,
+        ),
     ]

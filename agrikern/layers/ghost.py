@@ -23,7 +23,9 @@ class DWConv(Conv):
         activation: bool | nn.Module | None = True,
     ) -> None:
         groups = math.gcd(in_channels, out_channels)
-        super().__init__(in_channels, out_channels, kernel_size, stride, None, groups, dilation, activation)
+        super().__init__(
+            in_channels, out_channels, kernel_size, stride, None, groups, dilation, activation
+        )
 
 
 class GhostConv(Layer):
@@ -40,9 +42,13 @@ class GhostConv(Layer):
     ) -> None:
         super().__init__()
         if out_channels % 2 or out_channels < 2:
-            raise ValueError(f"GhostConv needs an even number of output channels, got {out_channels}")
+            raise ValueError(
+                f"GhostConv needs an even number of output channels, got {out_channels}"
+            )
         half = out_channels // 2
-        self.cv1 = Conv(in_channels, half, kernel_size, stride, groups=groups, activation=activation)
+        self.cv1 = Conv(
+            in_channels, half, kernel_size, stride, groups=groups, activation=activation
+        )
         self.cv2 = DWConv(half, half, 5, activation=activation)
 
     @fused(lambda self: chain(self.cv1, Branches([chain(), chain(self.cv2)])))
@@ -54,7 +60,9 @@ class GhostConv(Layer):
 class GhostBottleneck(Layer):
     """Two Ghost convs and a shortcut. At stride 2, each path has a depthwise conv."""
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 3, stride: int = 1) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: int = 3, stride: int = 1
+    ) -> None:
         super().__init__()
         if stride not in (1, 2) or (stride == 1 and in_channels != out_channels):
             raise ValueError(
@@ -62,7 +70,9 @@ class GhostBottleneck(Layer):
                 f"got stride {stride} from {in_channels} to {out_channels} channels"
             )
         if out_channels % 4:
-            raise ValueError(f"GhostBottleneck needs output channels divisible by 4, got {out_channels}")
+            raise ValueError(
+                f"GhostBottleneck needs output channels divisible by 4, got {out_channels}"
+            )
 
         def down(channels: int) -> nn.Module:
             return DWConv(channels, channels, kernel_size, 2, activation=False)
@@ -75,7 +85,9 @@ class GhostBottleneck(Layer):
         )
         self.shortcut: nn.Module = nn.Identity()
         if stride == 2:
-            self.shortcut = nn.Sequential(down(in_channels), Conv(in_channels, out_channels, activation=False))
+            self.shortcut = nn.Sequential(
+                down(in_channels), Conv(in_channels, out_channels, activation=False)
+            )
 
     @fused(lambda self: Sum([chain(self.conv), chain(self.shortcut)]))
     def forward(self, x: Tensor) -> Tensor:
@@ -95,4 +107,9 @@ class C3Ghost(CrossStage):
         expansion: float = 0.5,
     ) -> None:
         hidden = int(out_channels * expansion)
-        super().__init__(in_channels, out_channels, hidden, (GhostBottleneck(hidden, hidden) for _ in range(repeats)))
+        super().__init__(
+            in_channels,
+            out_channels,
+            hidden,
+            (GhostBottleneck(hidden, hidden) for _ in range(repeats)),
+        )

@@ -54,7 +54,9 @@ class BiFPN_Add2(_Weighted):
         self.conv = nn.Conv2d(in_channels, out_channels, 1)
 
     def _step(self) -> Step:
-        return chain(WeightedSum(self.w, self.normalization, self.epsilon, Activation("silu")), self.conv)
+        return chain(
+            WeightedSum(self.w, self.normalization, self.epsilon, Activation("silu")), self.conv
+        )
 
     @fused(_step)
     def forward(self, maps: list[Tensor]) -> Tensor:

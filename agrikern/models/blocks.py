@@ -71,7 +71,9 @@ def same_width(make: Callable[..., nn.Module]) -> Maker:
     def maker(model: Description, row: Row, inputs: Inputs) -> nn.Module:
         channels = inputs.channels[0]
         if row.arguments and channels not in (row.arguments[0], model.scaled(row.arguments[0])):
-            raise ValueError(f"{row.module} keeps its input's {channels} channels, got {row.arguments[0]}")
+            raise ValueError(
+                f"{row.module} keeps its input's {channels} channels, got {row.arguments[0]}"
+            )
         return _repeated(row, lambda: make(channels, *row.arguments[1:]))
 
     return maker

@@ -3,14 +3,14 @@
 from agrikern.ops.activation import Activation
 from agrikern.ops.atrous import switchable_atrous_conv
 from agrikern.ops.atrous.arguments import Atrous, Pointwise
-from agrikern.ops.criss_cross import criss_cross_attention
-from agrikern.ops.depthwise import depthwise_bn_act
-from agrikern.ops.gates import cbam
-from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.bifpn import weighted_sum
 from agrikern.ops.conv import conv_bn_act, pack_filter
 from agrikern.ops.conv.arguments import Source
+from agrikern.ops.criss_cross import criss_cross_attention
 from agrikern.ops.decode import decode_boxes
+from agrikern.ops.depthwise import depthwise_bn_act
+from agrikern.ops.gates import cbam
+from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.max_pool import max_pool_2x2
 from agrikern.ops.norm import Norm
 from agrikern.ops.norm_act import batch_norm_act
@@ -18,21 +18,21 @@ from agrikern.ops.pyramid import pyramid_pool
 
 __all__ = [
     "Activation",
-    "Norm",
     "Atrous",
-    "Pointwise",
     "ChannelGate",
-    "SpatialGate",
-    "cbam",
-    "criss_cross_attention",
-    "depthwise_bn_act",
-    "switchable_atrous_conv",
-    "weighted_sum",
+    "Norm",
+    "Pointwise",
     "Source",
+    "SpatialGate",
     "batch_norm_act",
+    "cbam",
     "conv_bn_act",
+    "criss_cross_attention",
     "decode_boxes",
+    "depthwise_bn_act",
     "max_pool_2x2",
     "pack_filter",
     "pyramid_pool",
+    "switchable_atrous_conv",
+    "weighted_sum",
 ]

@@ -19,6 +19,12 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def conversion_loses(x: Tensor) -> str | None:
+    """For an op of one light pass: the reason to leave an NCHW input to PyTorch at inference."""
+    planar = x.is_contiguous() and pixel_stride(x) is None
+    return "converting from NCHW and back costs more than fusing saves" if planar else None
+
+
 def in_layout(x: Tensor, keep_channels_last: bool) -> Tensor:
     """A kernel's result in the layout that PyTorch would have given."""
     if keep_channels_last or x.is_contiguous():

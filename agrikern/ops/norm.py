@@ -42,7 +42,9 @@ class Norm(NamedTuple):
     def check(self, size: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
         """For an input of this size."""
         if self.uses_batch_statistics and size[0] * size[2] * size[3] == 1:
-            raise ValueError(f"Expected more than 1 value per channel when training, got input size {size}")
+            raise ValueError(
+                f"Expected more than 1 value per channel when training, got input size {size}"
+            )
         shape, dtypes = (size[1],), companion_dtypes(dtype)
         for name, tensor in zip(self._fields, self.tensors, strict=False):
             if tensor is not None:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 Shape = tuple[int, ...]
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
-# Of a random weight's variance. At 2, Ghost's linear convs push a detector's logits into the thousands.
+# Of a random weight's variance. At 2, Ghost's linear convs push logits into the thousands.
 GAIN = 1.4
 
 # (channels, side) of YOLOv5s's three outputs at 640².

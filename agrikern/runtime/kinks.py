@@ -42,7 +42,9 @@ def _max_pool(
     return _runner_up(windows, margin, 4)
 
 
-def _maximum(x: Tensor, margin: Tensor, dim: Any = (), *_: Any, **__: Any) -> tuple[Tensor, Tensor] | None:
+def _maximum(
+    x: Tensor, margin: Tensor, dim: Any = (), *_: Any, **__: Any
+) -> tuple[Tensor, Tensor] | None:
     return None if isinstance(dim, Tensor) else _runner_up(x, margin, dim)
 
 

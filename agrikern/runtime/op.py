@@ -62,10 +62,13 @@ class Op:
         """The first is small and runs every GPU kernel of the op: it is the first-use check."""
         return self._module("cases").CASES
 
-    def kernels(self, x: Tensor, *details: object) -> ModuleType | None:
-        """The module that runs this call, or None where PyTorch does."""
+    def kernels(self, x: Tensor, *details: object, unless: str | None = None) -> ModuleType | None:
+        """The module that runs this call, or None where PyTorch does.
+
+        `unless` is a reason for PyTorch that holds on every device.
+        """
         side = side_for(x)
-        reason = self._refusal(side, x, details)
+        reason = unless or self._refusal(side, x, details)
         if (choices := _choices.get()) is not None and current_backend() != "reference":
             choices.append(Choice(self.name, "reference" if reason else side, reason or ""))
         return None if reason else self._module(side)

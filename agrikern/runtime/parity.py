@@ -161,7 +161,9 @@ def _sample(module: nn.Module, inputs: Sequence[Any], setting: Setting, seed: in
         return torch.randn(like.shape, generator=generator, device="cpu")
 
     if seed:
-        inputs = tree_map_only(Tensor, lambda x: x * (1 + 0.1 * noise(x)).to(x) if x.is_floating_point() else x, inputs)
+        inputs = tree_map_only(
+            Tensor, lambda x: x * (1 + 0.1 * noise(x)).to(x) if x.is_floating_point() else x, inputs
+        )
     # Round first, so that every run starts from the same values.
     module, inputs = setting.module(module), setting.inputs(inputs, channels_last=False)
     exact = Setting(dtype=torch.float64, mode=setting.mode)
@@ -200,15 +202,19 @@ def _sample(module: nn.Module, inputs: Sequence[Any], setting: Setting, seed: in
 def check(module: nn.Module, inputs: Sequence[Any], setting: Setting) -> Verdict:
     """Applies the rule to a module under the current backend, in NCHW and channels-last.
 
-    For a tensor of a few elements, such as a scalar γ, one draw says little: PyTorch's error is near
-    zero now and then by luck. If only such tensors fail, the rule is applied to DRAWS inputs as one.
+    For a tensor of a few elements, such as a scalar γ, one draw says little: PyTorch's error is
+    near zero now and then by luck. If only such tensors fail, the rule is applied again, to DRAWS
+    inputs as one.
     """
     reference, *runs = _sample(module, inputs, setting, seed=0)
     verdict = judge(runs[:2], reference, runs[2:])
     failed = {finding.name for finding in verdict.findings if finding.share > 1}
     if not failed or any(reference[name].numel() > FEW for name in failed):
         return verdict
-    samples = [[reference, *runs], *(_sample(module, inputs, setting, seed) for seed in range(1, DRAWS))]
+    samples = [
+        [reference, *runs],
+        *(_sample(module, inputs, setting, seed) for seed in range(1, DRAWS)),
+    ]
     reference, *runs = (
         {name: torch.cat([draw[name].flatten() for draw in draws]) for name in draws[0]}
         for draws in zip(*samples, strict=True)

@@ -62,9 +62,17 @@ class Spans(NamedTuple):
         batch, channels, height, width = x.shape
         tile = Tile.of(channels)
         tiles, across = tile.grid(height * width, channels)
-        pixels = ceil_div(tiles, min(ceil_div(TARGET_BLOCKS, batch * across), MAX_IMAGE_SPANS)) * tile.pixels
+        pixels = (
+            ceil_div(tiles, min(ceil_div(TARGET_BLOCKS, batch * across), MAX_IMAGE_SPANS))
+            * tile.pixels
+        )
         count = ceil_div(height * width, pixels)
-        return cls(count, pixels, (batch * count, across), {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels})
+        return cls(
+            count,
+            pixels,
+            (batch * count, across),
+            {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels},
+        )
 
 
 def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **constants: Any) -> None:

@@ -6,8 +6,8 @@ fp64 with the step that would replace it.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch

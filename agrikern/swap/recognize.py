@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from agrikern.layers.fusion import Binder, Refusal, Step
+from agrikern.layers.fusion.flow import check_unobserved
 from agrikern.layers.fusion.wrapper import FLAG
 from agrikern.runtime.first_use import in_fresh_thread
-from agrikern.layers.fusion.flow import check_unobserved
 from agrikern.swap.matchers import PROBED, TRACED, loop
 
 _SCALARS = (bool, int, float, str, type(None))

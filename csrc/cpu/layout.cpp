@@ -4,50 +4,58 @@
 namespace agrikern {
 namespace {
 
-// A strip of 64 pixels reads or writes four whole cache lines of each plane.
-constexpr Index kStrip = 4 * kLineFloats;
+// A block is transposed into 16 KB of L1 and copied out from there, so both sides move runs of four
+// cache lines. Storing straight from registers would leave half-written lines to be evicted.
+constexpr Index kSide = 4 * kLineFloats;
 
-// Calls body(T{}, offset in the planes, pixel, channel, pixel count, channel count) per block.
-template <class Body>
-void for_each_block(Team& team, const Map& map, Body body) {
-  const Index area = map.height * map.width, strips = ceil_div(area, kStrip);
-  with_dtype(map.dtype, [&](auto zero) {
-    team.split(map.batch * strips, kStrip * map.channels, [=](Range range) {
-      for (Index strip = range.begin; strip < range.end; ++strip) {
-        const Index image = strip / strips, first = strip % strips * kStrip;
-        for_each_vector(map.channels, [&](Index c, int channels) AGRIKERN_LAMBDA {
-          for_each_vector(std::min(kStrip, area - first), [&](Index p, int pixels) AGRIKERN_LAMBDA {
-            body(zero, (image * map.channels + c) * area + first + p, image * area + first + p, c,
-                 pixels, channels);
-          });
-        });
-      }
+// to[j][i] = from[i][j], for at most kSide rows and columns.
+template <class T>
+void transpose_block(const T* from, Index from_stride, Index rows, Index columns, T* to,
+                     Index to_stride) {
+  alignas(64) float block[kSide][kSide];
+  for_each_vector(rows, [&](Index i, int height) AGRIKERN_LAMBDA {
+    for_each_vector(columns, [&](Index j, int width) AGRIKERN_LAMBDA {
+      transpose(opaque(from + i * from_stride + j), from_stride, height, width,
+                [&](int k, Vec v) AGRIKERN_LAMBDA { store(block[j + k] + i, v); });
     });
+  });
+  for (Index j = 0; j < columns; ++j)
+    for_each_quad(rows, [&](Index i, auto count) AGRIKERN_LAMBDA {
+      store(to + j * to_stride + i, load(block[j] + i, count), count);
+    });
+}
+
+// Transposes each image's `rows` × `columns` matrix. A task writes whole rows of the result.
+template <class T>
+void transpose_images(Team& team, Index images, const T* from, Index from_stride, Index rows,
+                      Index columns, T* to, Index to_stride) {
+  const Index strips = ceil_div(columns, kSide), down = ceil_div(rows, kSide);
+  team.split(images * strips * down, kSide * std::min(kSide, rows), [=](Range blocks) {
+    for (Index b = blocks.begin; b < blocks.end; ++b) {
+      const Index image = b / down / strips, i = b % down * kSide, j = b / down % strips * kSide;
+      transpose_block(from + (image * rows + i) * from_stride + j, from_stride,
+                      std::min(kSide, rows - i), std::min(kSide, columns - j),
+                      to + (image * columns + j) * to_stride + i, to_stride);
+    }
   });
 }
 
 }  // namespace
 
 void planes_to_map(Team& team, const void* planes, Map out) {
-  for_each_block(
-      team, out,
-      [=](auto zero, Index offset, Index p, Index c, int pixels, int channels) AGRIKERN_LAMBDA {
-        using T = decltype(zero);
-        transpose(static_cast<const T*>(planes) + offset, out.height * out.width, channels, pixels,
-                  [&](int j, Vec v) AGRIKERN_LAMBDA { store(out.at<T>(p + j) + c, v, channels); });
-      });
+  with_dtype(out.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    transpose_images(team, out.batch, static_cast<const T*>(planes), out.area(), out.channels,
+                     out.area(), out.at<T>(0), out.stride);
+  });
 }
 
 void map_to_planes(Team& team, Map x, void* planes) {
-  for_each_block(
-      team, x,
-      [=](auto zero, Index offset, Index p, Index c, int pixels, int channels) AGRIKERN_LAMBDA {
-        using T = decltype(zero);
-        T* to = static_cast<T*>(planes) + offset;
-        transpose(x.at<T>(p) + c, x.stride, pixels, channels, [&](int j, Vec v) AGRIKERN_LAMBDA {
-          store(to + j * x.height * x.width, v, pixels);
-        });
-      });
+  with_dtype(x.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    transpose_images<T>(team, x.batch, x.at<T>(0), x.stride, x.area(), x.channels,
+                        static_cast<T*>(planes), x.area());
+  });
 }
 
 }  // namespace agrikern

@@ -30,7 +30,16 @@ def test_error_names_the_numbers(make, message):
         make()
 
 
-@pytest.mark.parametrize(("arguments", "hidden", "size"), [([1024, 7], 32, 7), ([1024, 3], 32, 3), ([1024, 8], 64, 7), ([1024, 4, 3], 128, 3), ([], 32, 7)])
+@pytest.mark.parametrize(
+    ("arguments", "hidden", "size"),
+    [
+        ([1024, 7], 32, 7),
+        ([1024, 3], 32, 3),
+        ([1024, 8], 64, 7),
+        ([1024, 4, 3], 128, 3),
+        ([], 32, 7),
+    ],
+)
 def test_yaml_scales_the_width_and_never_the_kernel(tmp_path, arguments, hidden, size):
     rows = [[-1, 1, "Conv", [1024]], [-1, 1, "CBAM", arguments]]
     config = {"nc": 1, "anchors": 1, "width_multiple": 0.5, "backbone": rows, "head": []}
@@ -41,7 +50,11 @@ def test_yaml_scales_the_width_and_never_the_kernel(tmp_path, arguments, hidden,
 
 
 def test_sac_keeps_the_function_of_a_plain_convs_checkpoint():
-    conv, block, x = nn.Conv2d(8, 12, 3, padding=1, bias=False), layers.SAC(8, 12, 3, 1, 1), torch.randn(2, 8, 6, 7)
+    conv, block, x = (
+        nn.Conv2d(8, 12, 3, padding=1, bias=False),
+        layers.SAC(8, 12, 3, 1, 1),
+        torch.randn(2, 8, 6, 7),
+    )
     block.load_state_dict(conv.state_dict(), strict=False)
     assert error(block(x), conv(x)) < 1e-5
     block.load_state_dict(block.state_dict())

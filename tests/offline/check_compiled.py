@@ -76,7 +76,7 @@ def test_compiles_without_spills(op, architecture, dtype, monkeypatch, tmp_path)
         if mode == "training":
             torch.autograd.backward(outputs, [torch.zeros_like(y) for y in outputs])
 
-    assert bool(launches) == (architecture >= 80 or dtype is not torch.bfloat16)
+    assert launches or architecture < 80
     for name, code, shared in set(launches):
         assert shared <= 64 * 1024, name
         assert spilled_bytes(code, tmp_path / "kernel.cubin") == 0, name

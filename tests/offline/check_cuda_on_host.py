@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 import agrikern
 from agrikern.runtime import cuda_launch, first_use
@@ -22,8 +23,14 @@ def _on_the_host(monkeypatch):
 def chosen(param):
     """Each dtype and pack is a compilation, so the half types run each op's first case only."""
     check = param.values[0]
+    if (
+        check.mode == "training"
+        and check.dtype is torch.bfloat16
+        and "depthwise" in check.case.name
+    ):
+        return False  # its norm is Triton's, whose interpreter gets bf16 wrong
     first = next(c for c in CASES if c.name.split("/")[1] == check.case.name.split("/")[1])
-    return check.mode != "eval" and (check.dtype.itemsize == 4 or check.case is first)
+    return check.dtype.itemsize == 4 or check.case is first
 
 
 CASES = emulation.op_cases(cuda=True)

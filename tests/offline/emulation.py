@@ -15,6 +15,8 @@ def checks(cases, dtypes):
     return [
         pytest.param(check, id=f"{check.case.name}-{check.variant}")
         for check in verify.plan(cases, [target])
+        # Gradients in eval mode differ from training's only in norm_act's kernels.
+        if check.mode != "eval" or "norm_act" in check.case.name
     ]
 
 

@@ -12,7 +12,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 def run_checks(name, **environment):
     printed = run_python(
-        "-m", "pytest", "-q", "-x", "--capture=sys", f"tests/offline/{name}.py", **environment
+        "-m", "pytest", "-q", "--capture=sys", f"tests/offline/{name}.py", **environment
     )
     assert " passed" in printed.splitlines()[-1]
 

@@ -7,7 +7,9 @@ import agrikern
 from agrikern import layers, ops
 from tests.support import error, kernels_run, randomized
 
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 
 LARGE_LOGITS = [
@@ -19,7 +21,11 @@ LARGE_LOGITS = [
 
 def check_large_logits(size, expected, dtype, device):
     q = torch.full((1, 8, *size), 100.0, dtype=dtype, device=device, requires_grad=True)
-    v = torch.arange(1.0, len(expected) + 1, dtype=dtype, device=device).view(1, 1, *size).requires_grad_()
+    v = (
+        torch.arange(1.0, len(expected) + 1, dtype=dtype, device=device)
+        .view(1, 1, *size)
+        .requires_grad_()
+    )
     y = ops.criss_cross_attention(q, q, v, torch.ones((), device=device))
     assert y.flatten().tolist() == pytest.approx(expected, abs=1e-6)
     assert all(g.isfinite().all() for g in torch.autograd.grad(y.sum(), (q, v)))
@@ -55,8 +61,13 @@ def check_gate_ties(shared, device):
         (expected,) = torch.autograd.grad(ops.cbam(x, channel, spatial).sum(), x)
     assert ran == ["gates"]
     assert error(grad, expected) < 1e-5
-    first_pixel, first_channel = (grad[0, 1, 0, 0] - grad[0, 1, 1, 1]), (grad[0, 0, 1, 1] - grad[0, 1, 1, 1])
-    assert all(abs(extra) < 1e-6 if shared else extra > 0.1 for extra in (first_pixel, first_channel))
+    first_pixel, first_channel = (
+        (grad[0, 1, 0, 0] - grad[0, 1, 1, 1]),
+        (grad[0, 0, 1, 1] - grad[0, 1, 1, 1]),
+    )
+    assert all(
+        abs(extra) < 1e-6 if shared else extra > 0.1 for extra in (first_pixel, first_channel)
+    )
 
 
 @each_device
@@ -70,15 +81,25 @@ def test_gate_ties(shared, device):
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize(
     "make",
-    [lambda: layers.CBAM(64), lambda: layers.CrissCrossAttention(64), lambda: layers.SAConv2d(64, 64, 3, 2), lambda: layers.C3Ghost(64, 64)],
+    [
+        lambda: layers.CBAM(64),
+        lambda: layers.CrissCrossAttention(64),
+        lambda: layers.SAConv2d(64, 64, 3, 2),
+        lambda: layers.C3Ghost(64, 64),
+    ],
     ids=["cbam", "criss-cross", "sac", "ghost"],
 )
 def test_repeats_bit_for_bit_in_deterministic_mode(make, backend, device):
     torch.use_deterministic_algorithms(True)
-    block, x = randomized(make()).to(device), torch.randn(4, 64, 20, 20, device=device, requires_grad=True)
+    block, x = (
+        randomized(make()).to(device),
+        torch.randn(4, 64, 20, 20, device=device, requires_grad=True),
+    )
 
     def gradients():
         with agrikern.use_backend(backend):
-            return torch.autograd.grad(block(x).square().sum(), [x, *block.parameters()], materialize_grads=True)
+            return torch.autograd.grad(
+                block(x).square().sum(), [x, *block.parameters()], materialize_grads=True
+            )
 
     assert all(map(torch.equal, gradients(), gradients()))

@@ -101,7 +101,9 @@ def test_upsampled_and_scaled_sources_over_many_blocks(fine):
     coarse, scale = torch.randn(3, 10, 33, 40), torch.tensor(-0.5)
     others = [torch.randn(3, 7, 66, 80)] * fine
     weight = torch.randn(19, 10 + 7 * fine, 1, 1)
-    expected = F.conv2d(torch.cat([*others, scale * F.interpolate(coarse, scale_factor=2)], 1), weight)
+    expected = F.conv2d(
+        torch.cat([*others, scale * F.interpolate(coarse, scale_factor=2)], 1), weight
+    )
     assert error(conv_bn_act([*others, Source(coarse, True, scale)], weight), expected) < 1e-6
 
 
@@ -114,7 +116,19 @@ def test_winograd_with_dilation(monkeypatch, size, stride):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(pairs(1, 45), widths, st.sampled_from([3, 5, 7]), st.sampled_from([1, 2]), st.sampled_from(native.levels()))
+@given(
+    pairs(1, 45),
+    widths,
+    st.sampled_from([3, 5, 7]),
+    st.sampled_from([1, 2]),
+    st.sampled_from(native.levels()),
+)
 def test_depthwise_on_any_shape(size, channels, taps, stride, level):
     with native.use_level(level):
-        check(torch.randn(2, channels, *size), torch.randn(channels, 1, taps, taps), stride=stride, padding=taps // 2, groups=channels)
+        check(
+            torch.randn(2, channels, *size),
+            torch.randn(channels, 1, taps, taps),
+            stride=stride,
+            padding=taps // 2,
+            groups=channels,
+        )

@@ -4,6 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from agrikern.ops import Norm, batch_norm_act
+from tests.support import channels_last
 
 pytestmark = pytest.mark.usefixtures("level")
 
@@ -56,5 +57,5 @@ def test_silu_over_the_whole_range():
 
 
 def test_bfloat16_rounds_to_nearest_even():
-    x, residual = (torch.randn(2, 37, 9, 9).bfloat16() for _ in range(2))
+    x, residual = (channels_last(torch.randn(2, 37, 9, 9).bfloat16()) for _ in range(2))
     assert torch.equal(batch_norm_act(x, None, None, residual), x + residual)

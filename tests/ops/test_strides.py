@@ -32,7 +32,7 @@ each_device = pytest.mark.parametrize(
 )
 
 
-def build(op, device, view=torch.clone):
+def build(op, device, view=channels_last):
     module, inputs = op.cases[0].build()
     trainable = op.cases[0].trainable
     inputs = tree_map_only(

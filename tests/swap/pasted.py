@@ -23,7 +23,10 @@ class ChannelHalf(nn.Module):
 class SpatialHalf(nn.Module):
     def __init__(self, size=7, bias=False, max_first=False, use_amax=False, norm=None):
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(2, 1, size, padding=size // 2, bias=bias), norm or nn.Identity()
+        self.conv, self.norm = (
+            nn.Conv2d(2, 1, size, padding=size // 2, bias=bias),
+            norm or nn.Identity(),
+        )
         self.max_first, self.use_amax = max_first, use_amax
 
     def forward(self, x):
@@ -40,7 +43,9 @@ class ForkCBAM(nn.Module):
     def __init__(self, width, act=None, maximum=None, **spatial):
         super().__init__()
         hidden = max(width // 16, 4)
-        self.channel_attention = ChannelHalf(width, hidden, act or nn.ReLU(), maximum or nn.AdaptiveMaxPool2d(1))
+        self.channel_attention = ChannelHalf(
+            width, hidden, act or nn.ReLU(), maximum or nn.AdaptiveMaxPool2d(1)
+        )
         self.spatial_attention = SpatialHalf(**spatial)
 
     def forward(self, x):
@@ -58,7 +63,9 @@ class LinearCBAM(nn.Module):
 
     def forward(self, x):
         size = x.size(2), x.size(3)
-        logits = self.mlp(F.avg_pool2d(x, size, stride=size)) + self.mlp(F.max_pool2d(x, size, stride=size))
+        logits = self.mlp(F.avg_pool2d(x, size, stride=size)) + self.mlp(
+            F.max_pool2d(x, size, stride=size)
+        )
         x = x * logits.sigmoid().unsqueeze(2).unsqueeze(3).expand_as(x)
         return x * self.pixels(x)
 
@@ -91,7 +98,9 @@ class MeanOnlyCBAM(nn.Module):
 class Squeeze(nn.Module):
     def __init__(self, width, gate, bias=False):
         super().__init__()
-        self.fc = nn.Sequential(nn.Linear(width, 4, bias), nn.ReLU(inplace=True), nn.Linear(4, width, bias))
+        self.fc = nn.Sequential(
+            nn.Linear(width, 4, bias), nn.ReLU(inplace=True), nn.Linear(4, width, bias)
+        )
         self.gate = gate
 
     def forward(self, x):
@@ -120,8 +129,12 @@ class CrissCross(nn.Module):
         down, across = (torch.bmm(q, k.transpose(1, 2)) for q, k, _ in (columns, rows))
         if self.masked:
             infinity = torch.tensor(float("inf"))
-            down = down - torch.diag((infinity.cuda() if self.on_gpu else infinity).repeat(h)).to(down.dtype)
-        both = torch.cat([down.view(n, w, h, h).transpose(1, 2), across.view(n, h, w, w)], 3).softmax(3)
+            down = down - torch.diag((infinity.cuda() if self.on_gpu else infinity).repeat(h)).to(
+                down.dtype
+            )
+        both = torch.cat(
+            [down.view(n, w, h, h).transpose(1, 2), across.view(n, h, w, w)], 3
+        ).softmax(3)
         from_column = torch.bmm(both[..., :h].transpose(1, 2).reshape(n * w, h, h), columns[2])
         from_row = torch.bmm(both[..., h:].reshape(n * h, w, w), rows[2])
         out = from_column.view(n, w, h, -1).transpose(1, 2) + from_row.view(n, h, w, -1)
@@ -146,12 +159,18 @@ class Fusion(nn.Module):
     def __init__(self, count, shares="linear", act=None, tail=None, concat=False, epsilon=1e-4):
         super().__init__()
         self.w, self.epsilon, self.concat = nn.Parameter(torch.ones(count)), epsilon, concat
-        self.shares, self.act, self.conv = SHARES[shares], act or nn.Identity(), tail or nn.Identity()
+        self.shares, self.act, self.conv = (
+            SHARES[shares],
+            act or nn.Identity(),
+            tail or nn.Identity(),
+        )
 
     def forward(self, maps):
         shares = self.shares(self.w, self.epsilon)
         terms = [shares[i] * x for i, x in enumerate(maps)]
-        return self.conv(self.act(torch.cat(terms, 1) if self.concat else torch.stack(terms).sum(0)))
+        return self.conv(
+            self.act(torch.cat(terms, 1) if self.concat else torch.stack(terms).sum(0))
+        )
 
 
 class TwoOrThree(nn.Module):
@@ -176,8 +195,13 @@ class Switchable(nn.Conv2d):
         self.register_buffer("weight_beta", torch.zeros(outputs, 1, 1, 1))
         self.weight_diff, self.rate = nn.Parameter(torch.zeros_like(self.weight)), rate
         self.switch = nn.Conv2d(inputs, 1, 1, stride)
-        self.pre_context, self.post_context = nn.Conv2d(inputs, inputs, 1), nn.Conv2d(outputs, outputs, 1)
-        self.bn, self.act = (nn.BatchNorm2d(outputs), nn.SiLU()) if finish else (nn.Identity(), nn.Identity())
+        self.pre_context, self.post_context = (
+            nn.Conv2d(inputs, inputs, 1),
+            nn.Conv2d(outputs, outputs, 1),
+        )
+        self.bn, self.act = (
+            (nn.BatchNorm2d(outputs), nn.SiLU()) if finish else (nn.Identity(), nn.Identity())
+        )
 
     def forward(self, x):
         x = x + self.pre_context(F.adaptive_avg_pool2d(x, 1)).expand_as(x)
@@ -197,7 +221,9 @@ class Ghost(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
         self.primary, self.cheap = Unit(inputs, outputs // 2), Unit(outputs // 2, outputs // 2)
-        self.cheap.filter = nn.Conv2d(outputs // 2, outputs // 2, 5, 1, 2, groups=outputs // 2, bias=False)
+        self.cheap.filter = nn.Conv2d(
+            outputs // 2, outputs // 2, 5, 1, 2, groups=outputs // 2, bias=False
+        )
 
     def forward(self, x):
         y = self.primary(x)

@@ -18,8 +18,18 @@ VARIANTS = {
     "cbam-block": ("cbam", 0, lambda: pasted.ForkCBAM(C, bias=True, max_first=True)),
     "cbam-amax-pool": ("cbam", 0, lambda: pasted.ForkCBAM(C, maximum=pasted.global_amax)),
     "cbam-amax-channels": ("cbam", 0, lambda: pasted.ForkCBAM(C, size=3, use_amax=True)),
-    "official-cbam": ("cbam", 0, lambda: pasted.LinearCBAM(C, nn.ReLU(), max_first=True, norm=nn.BatchNorm2d(1, momentum=0.01))),
-    "leaky-cbam": ("cbam", 0, lambda: pasted.LinearCBAM(C, nn.LeakyReLU(0.1, inplace=True), bias=True)),
+    "official-cbam": (
+        "cbam",
+        0,
+        lambda: pasted.LinearCBAM(
+            C, nn.ReLU(), max_first=True, norm=nn.BatchNorm2d(1, momentum=0.01)
+        ),
+    ),
+    "leaky-cbam": (
+        "cbam",
+        0,
+        lambda: pasted.LinearCBAM(C, nn.LeakyReLU(0.1, inplace=True), bias=True),
+    ),
     "mean-only-cbam": ("cbam", 0, lambda: pasted.MeanOnlyCBAM(C)),
     "se": ("se", 0, lambda: pasted.Squeeze(C, nn.Sigmoid())),
     "se-hard": ("se", 0, lambda: pasted.Squeeze(C, nn.Hardsigmoid(), bias=True)),
@@ -33,7 +43,14 @@ VARIANTS = {
     "efficientdet": (
         "bifpn_sum",
         2,
-        lambda: pasted.Fusion(2, "relu", nn.SiLU(), nn.Sequential(nn.Conv2d(C, C, 3, 1, 1, groups=C), nn.Conv2d(C, C, 1), nn.BatchNorm2d(C))),
+        lambda: pasted.Fusion(
+            2,
+            "relu",
+            nn.SiLU(),
+            nn.Sequential(
+                nn.Conv2d(C, C, 3, 1, 1, groups=C), nn.Conv2d(C, C, 1), nn.BatchNorm2d(C)
+            ),
+        ),
     ),
     "two-of-either": ("bifpn_sum", 2, lambda: pasted.TwoOrThree(C)),
     "three-of-either": ("bifpn_sum", 3, lambda: pasted.TwoOrThree(C)),
@@ -122,7 +139,12 @@ def test_change_deep_inside_after_the_proof(change):
 
 @pytest.mark.parametrize(
     ("weights", "with_relu", "without"),
-    [((1, 1), 2.99985, 2.99985), ((-1, 2), 3.9998, 5.9994), ((-1, -1), 0, 3.00015), ((1, -1), 1.9998, -20_000)],
+    [
+        ((1, 1), 2.99985, 2.99985),
+        ((-1, 2), 3.9998, 5.9994),
+        ((-1, -1), 0, 3.00015),
+        ((1, -1), 1.9998, -20_000),
+    ],
 )
 def test_bifpn_keeps_its_normalisation(weights, with_relu, without):
     maps = [torch.full((1, 3, 2, 2), value) for value in (2.0, 4.0)]
@@ -135,7 +157,10 @@ def test_bifpn_keeps_its_normalisation(weights, with_relu, without):
 
 
 def test_sum_that_broadcasts_runs_the_original():
-    block, maps = agrikern.accelerate(pasted.TwoOrThree(C).eval()), [draw(0), torch.randn(2, C, 1, 1)]
+    block, maps = (
+        agrikern.accelerate(pasted.TwoOrThree(C).eval()),
+        [draw(0), torch.randn(2, C, 1, 1)],
+    )
     assert error(block(maps), agrikern.restore(copy.deepcopy(block))(maps)) < 1e-5
 
 
@@ -149,7 +174,9 @@ def test_weighted_concat_goes_into_the_next_conv(shares):
     assert agrikern.explain(model).accelerated["model.20"] == "bifpn_concat"
     with torch.profiler.profile(record_shapes=True) as profile, torch.no_grad():
         result = model(x)
-    assert not [e for e in profile.events() if e.name == "aten::mul" and [1, 256, 4, 6] in e.input_shapes]
+    assert not [
+        e for e in profile.events() if e.name == "aten::mul" and [1, 256, 4, 6] in e.input_shapes
+    ]
     assert error(result, agrikern.restore(model)(x)) < 1e-4
 
 
@@ -161,7 +188,11 @@ def test_weighted_concat_goes_into_the_next_conv(shares):
         (lambda: layers.CrissCrossAttention(C, 2), lambda: pasted.CrissCross(C, rounds=2), 0),
         (lambda: layers.SAC(C, 8, 3, 1, 1), lambda: pasted.Switchable(C, 8), 0),
         (lambda: layers.SAConv2d(C, 8, 3, 2), lambda: pasted.Switchable(C, 8, 2, finish=True), 0),
-        (lambda: layers.BiFPN_Add2(C, 8), lambda: pasted.Fusion(2, act=nn.SiLU(), tail=nn.Conv2d(C, 8, 1)), 2),
+        (
+            lambda: layers.BiFPN_Add2(C, 8),
+            lambda: pasted.Fusion(2, act=nn.SiLU(), tail=nn.Conv2d(C, 8, 1)),
+            2,
+        ),
         (layers.BiFPN_Concat3, lambda: pasted.Fusion(3, concat=True), 3),
     ],
 )

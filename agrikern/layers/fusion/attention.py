@@ -5,13 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from agrikern.layers.fusion.conv_step import ConvStep, NormStep
-from agrikern.layers.fusion.leaves import Chain
-from agrikern.ops.atrous.reference import standardize
 from agrikern.layers.fusion.flow import Feature, Refusal, Step
-from agrikern.ops import Activation, Atrous, ChannelGate, Norm, Pointwise, SpatialGate, cbam, pack_filter, switchable_atrous_conv
+from agrikern.layers.fusion.leaves import Chain
+from agrikern.ops import (
+    Activation,
+    Atrous,
+    ChannelGate,
+    Norm,
+    Pointwise,
+    SpatialGate,
+    cbam,
+    pack_filter,
+    switchable_atrous_conv,
+)
+from agrikern.ops.atrous.reference import standardize
 from agrikern.ops.conv.arguments import POINTWISE, Filter, Geometry
 from agrikern.ops.criss_cross import attend_projected
 
@@ -55,17 +65,31 @@ class CrissCross(Step):
         weights, biases = [conv.weight for conv in convs], [conv.bias for conv in convs]
         bias = None
         if any(b is not None for b in biases):
-            bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases, strict=True)])
-        return cls(ConvStep(Filter(torch.cat(weights)), bias, POINTWISE), len(weights[0]), gamma, recurrence)
+            bias = torch.cat(
+                [
+                    w.new_zeros(len(w)) if b is None else b
+                    for w, b in zip(weights, biases, strict=True)
+                ]
+            )
+        return cls(
+            ConvStep(Filter(torch.cat(weights)), bias, POINTWISE),
+            len(weights[0]),
+            gamma,
+            recurrence,
+        )
 
     def __call__(self, x: Feature) -> Feature:
         for _ in range(self.recurrence):
             residual = x.map
-            x = x.with_map(attend_projected(self.projection(x).map, self.depth, self.gamma, residual))
+            x = x.with_map(
+                attend_projected(self.projection(x).map, self.depth, self.gamma, residual)
+            )
         return x
 
     def frozen(self, dtype: torch.dtype) -> Step:
-        return replace(self, projection=self.projection.frozen(dtype), gamma=_cast(self.gamma, dtype))
+        return replace(
+            self, projection=self.projection.frozen(dtype), gamma=_cast(self.gamma, dtype)
+        )
 
 
 @dataclass(slots=True)
@@ -77,7 +101,9 @@ class SwitchableAtrous(Step):
     kind = "sac"
 
     @classmethod
-    def of(cls, block: Any, weights: Sequence[Tensor], convs: Sequence[Any], tail: Step) -> "SwitchableAtrous":
+    def of(
+        cls, block: Any, weights: Sequence[Tensor], convs: Sequence[Any], tail: Step
+    ) -> "SwitchableAtrous":
         """From the weight, its difference, γ and β; the pre-context, switch and post-context convs;
         and the norm and activation that follow."""
         finish = NormStep(None) if tail == Chain([]) else tail
@@ -87,11 +113,15 @@ class SwitchableAtrous(Step):
         near = standardize(weight, gamma, beta).to(weight.dtype)
         contexts = (Pointwise(conv.weight, conv.bias) for conv in convs)
         geometry = Geometry.of(block.stride, block.padding, block.dilation, block.groups)
-        return cls(Atrous(near, near + difference, *contexts), geometry, finish.norm, finish.activation)
+        return cls(
+            Atrous(near, near + difference, *contexts), geometry, finish.norm, finish.activation
+        )
 
     def __call__(self, x: Feature) -> Feature:
         options: Any = self.geometry._asdict()
-        return x.with_map(switchable_atrous_conv(x.map, self.weights, self.norm, self.activation, **options))
+        return x.with_map(
+            switchable_atrous_conv(x.map, self.weights, self.norm, self.activation, **options)
+        )
 
     def frozen(self, dtype: torch.dtype) -> Step:
         weights = _cast(self.weights, dtype)

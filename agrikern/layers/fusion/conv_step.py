@@ -50,7 +50,9 @@ class ConvStep(Step):
             return None
         if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
             return None
-        geometry = _geometry(tuple(conv.stride), tuple(conv.padding), tuple(conv.dilation), conv.groups)
+        geometry = _geometry(
+            tuple(conv.stride), tuple(conv.padding), tuple(conv.dilation), conv.groups
+        )
         return cls(Filter(conv.weight), conv.bias, geometry)
 
     def finished_by(self, norm: Norm | None, activation: Activation) -> "ConvStep":
@@ -71,7 +73,9 @@ class ConvStep(Step):
         if not self.geometry.is_depthwise(weight) or self.geometry.stride != (1, 1):
             return None
         (batch, channels, *size), dtype = x.map.shape, autocast_dtype(x.map) or x.map.dtype
-        if dtype is not x.map.dtype or (residual and not _fits(residual, (batch, 2 * channels, *size), dtype)):
+        if dtype is not x.map.dtype or (
+            residual and not _fits(residual, (batch, 2 * channels, *size), dtype)
+        ):
             return None
         options = self.norm, self.activation, residual.map if residual else None
         return x.with_map(depthwise_bn_act(x.map, weight, self.bias, *options, keep_input=True))

@@ -19,7 +19,7 @@ def is_map(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point()
 
 
-def is_observed(module: nn.Module) -> bool:
+def is_observed(module: Any) -> bool:
     """Whether calling a module does more than run its class's forward."""
     return bool(
         module._forward_hooks

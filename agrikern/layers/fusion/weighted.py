@@ -19,7 +19,9 @@ class _Weighted(Step):
     eps: float
 
     def accepts(self, x: Feature) -> bool:
-        return x.is_list and len(x.items) == len(self.weights) and all(item.is_map for item in x.items)
+        return (
+            x.is_list and len(x.items) == len(self.weights) and all(item.is_map for item in x.items)
+        )
 
 
 @dataclass(slots=True)
@@ -49,7 +51,10 @@ class WeightedConcat(_Weighted):
     def __call__(self, x: Feature) -> Feature:
         def scaled(item: Feature, share: Tensor) -> Feature:
             return item.with_sources(
-                [Source(t, up, share if scale is None else scale * share) for t, up, scale in item.sources]
+                [
+                    Source(t, up, share if scale is None else scale * share)
+                    for t, up, scale in item.sources
+                ]
             )
 
         shares = normalize(self.weights, self.normalization, self.eps).unbind()

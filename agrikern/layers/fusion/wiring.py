@@ -80,7 +80,9 @@ class Sum(Step):
         return "residual" if Chain([]) in self.steps else "branch_sum"
 
     def __call__(self, x: Feature) -> Feature:
-        first, *others = sorted(self.steps, key=lambda step: step != Chain([]))  # the input itself goes first
+        first, *others = sorted(
+            self.steps, key=lambda step: step != Chain([])
+        )  # the input itself goes first
         total = first(x)
         for step in others:
             total = step.plus(x, total)

@@ -56,7 +56,9 @@ def switchable_atrous_conv(
     if kernels is None:
         return reference.switchable_atrous_conv(x, weights, geometry, norm, activation)
 
-    u, projected = _Context.apply(kernels, channels_last(source), *weights.pre_context, weights.switch.weight)
+    u, projected = _Context.apply(
+        kernels, channels_last(source), *weights.pre_context, weights.switch.weight
+    )
     switch = (reference.local_mean(projected, geometry.stride) + weights.switch.bias).contiguous()
     training = needs_graph(*tensors)
     o = _blend(kernels, u, weights, geometry, switch, training)
@@ -65,17 +67,35 @@ def switchable_atrous_conv(
         y = batch_norm_act(y, norm, activation) if norm or activation != IDENTITY else y
     else:
         _, offsets = _context_of(kernels, o, weights.post_context)
-        y, _ = kernels.add_context(o, offsets, None, None, inference_epilogue(None, norm, activation), o)
+        y, _ = kernels.add_context(
+            o, offsets, None, None, inference_epilogue(None, norm, activation), o
+        )
     return in_layout(y, is_channels_last(x))
 
 
-def _blend(kernels: ModuleType, u: Tensor, weights: Atrous, geometry: Geometry, switch: Tensor, training: bool) -> Tensor:
-    sources, branches = [Source(u)], list(zip(weights.filters, (geometry, dilated(geometry)), strict=True))
-    convs = None if training or not kernels.BLENDS_IN_CONV else conv.OP.kernels(u, sources, branches[0][0].weight, geometry)
+def _blend(
+    kernels: ModuleType,
+    u: Tensor,
+    weights: Atrous,
+    geometry: Geometry,
+    switch: Tensor,
+    training: bool,
+) -> Tensor:
+    sources, branches = (
+        [Source(u)],
+        list(zip(weights.filters, (geometry, dilated(geometry)), strict=True)),
+    )
+    convs = (
+        None
+        if training or not kernels.BLENDS_IN_CONV
+        else conv.OP.kernels(u, sources, branches[0][0].weight, geometry)
+    )
     if convs:
         near = convs.forward(sources, *branches[0], Epilogue(), None, gains=switch)
         return convs.forward(sources, *branches[1], Epilogue(), near, gains=1 - switch)
-    outputs = [channels_last(conv.convolve(sources, f, None, g, None, IDENTITY, None)) for f, g in branches]
+    outputs = [
+        channels_last(conv.convolve(sources, f, None, g, None, IDENTITY, None)) for f, g in branches
+    ]
     return _Blend.apply(kernels, *outputs, switch)
 
 
@@ -90,7 +110,14 @@ class _Context(torch.autograd.Function):
     """u = x + context(mean x), and u's projection on a direction, [B, 1, H, W] in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, kernels: ModuleType, x: Tensor, weight: Tensor, bias: Tensor, direction: Tensor | None) -> Any:
+    def forward(
+        ctx: Any,
+        kernels: ModuleType,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        direction: Tensor | None,
+    ) -> Any:
         mean, offsets = _context_of(kernels, x, Pointwise(weight, bias))
         u, projected = kernels.add_context(x, offsets, direction, None, Epilogue(), new_map(x))
         # The convs keep u anyway, and never change it.
@@ -100,17 +127,27 @@ class _Context(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, grad_projected: Tensor | None) -> tuple[Tensor | None, ...]:
-        (u, mean, weight, direction), kernels, grad = ctx.saved_tensors, ctx.kernels, channels_last(grad)
+    def backward(
+        ctx: Any, grad: Tensor, grad_projected: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        (u, mean, weight, direction), kernels, grad = (
+            ctx.saved_tensors,
+            ctx.kernels,
+            channels_last(grad),
+        )
         grad_offsets, grad_direction = kernels.channel_sums(grad, None).sum(1), None
         if grad_projected is not None:
             grad_projected = grad_projected.contiguous()
             grad_offsets += grad_projected.sum((2, 3)) * direction.flatten()
-            grad_direction = kernels.channel_sums(u, grad_projected).sum((0, 1)).view(direction.shape)
+            grad_direction = (
+                kernels.channel_sums(u, grad_projected).sum((0, 1)).view(direction.shape)
+            )
         with torch.autocast(grad.device.type, enabled=False):
             grad_weight = (grad_offsets.T @ mean).view(weight.shape)
             spread = grad_offsets @ weight.flatten(1).float() / (grad.shape[2] * grad.shape[3])
-        grad_x, _ = kernels.add_context(grad, spread, direction, grad_projected, Epilogue(), new_map(grad))
+        grad_x, _ = kernels.add_context(
+            grad, spread, direction, grad_projected, Epilogue(), new_map(grad)
+        )
         return only_needed(ctx, (None, grad_x, grad_weight, grad_offsets.sum(0), grad_direction))
 
 

@@ -33,27 +33,43 @@ class Atrous(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return *(f.weight for f in self.filters), *self.pre_context, *self.switch, *self.post_context
+        return (
+            *(f.weight for f in self.filters),
+            *self.pre_context,
+            *self.switch,
+            *self.post_context,
+        )
 
 
 def dilated(geometry: Geometry) -> Geometry:
     (pad_y, pad_x), (step_y, step_x) = geometry.padding, geometry.dilation
-    return geometry._replace(padding=(RATE * pad_y, RATE * pad_x), dilation=(RATE * step_y, RATE * step_x))
+    return geometry._replace(
+        padding=(RATE * pad_y, RATE * pad_x), dilation=(RATE * step_y, RATE * step_x)
+    )
 
 
 def check(x: Tensor, weights: Atrous, geometry: Geometry) -> tuple[int, ...]:
     """Returns the shape of the result."""
     check_map("x", x)
     if min(x.shape[2:]) <= POOL // 2:
-        raise ValueError(f"x must be at least 3×3 to be reflected for the switch, got shape {tuple(x.shape)}")
+        raise ValueError(
+            f"x must be at least 3×3 to be reflected for the switch, got shape {tuple(x.shape)}"
+        )
     (near, far), dtypes = (f.weight for f in weights.filters), matmul_dtypes(x)[1]
     check_conv([Source(x)], near, geometry, dtypes)
     check_tensor("weights.far", far, near.shape, x.device, dtypes)
     size = geometry.output_size(x.shape[2:], near.shape[2:])
     if size != dilated(geometry).output_size(x.shape[2:], near.shape[2:]):
-        raise ValueError(f"padding must be half the dilated kernel, for both branches to agree in size, got {geometry.padding}")
+        raise ValueError(
+            f"padding must be half the dilated kernel, for both branches to agree in size, "
+            f"got {geometry.padding}"
+        )
     inputs, outputs = x.shape[1], len(near)
-    for name, shape in (("pre_context", (inputs, inputs)), ("switch", (1, inputs)), ("post_context", (outputs, outputs))):
+    for name, shape in (
+        ("pre_context", (inputs, inputs)),
+        ("switch", (1, inputs)),
+        ("post_context", (outputs, outputs)),
+    ):
         weight, bias = getattr(weights, name)
         check_tensor(f"weights.{name}.weight", weight, (*shape, 1, 1), x.device, dtypes)
         check_tensor(f"weights.{name}.bias", bias, shape[:1], x.device, dtypes)

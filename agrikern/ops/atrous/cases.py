@@ -6,17 +6,31 @@ from agrikern.ops import Atrous, Norm, Pointwise, switchable_atrous_conv
 from agrikern.runtime.case import PYRAMID, Call, Case, Shape
 
 
-def case(name: str, shape: Shape, outputs: int, stride: int = 1, groups: int = 1, norm: bool = True, timed: bool = False) -> Case:
+def case(
+    name: str,
+    shape: Shape,
+    outputs: int,
+    stride: int = 1,
+    groups: int = 1,
+    norm: bool = True,
+    timed: bool = False,
+) -> Case:
     inputs = shape[1]
 
     def call(self: Any, x: Tensor) -> Tensor:
         convs = (Pointwise(conv.weight, conv.bias) for conv in (self.pre, self.switch, self.post))
         finish = (Norm.of(self.bn), "silu") if norm else (None, None)
-        return switchable_atrous_conv(x, Atrous(self.near, self.far, *convs), *finish, stride=stride, groups=groups)
+        return switchable_atrous_conv(
+            x, Atrous(self.near, self.far, *convs), *finish, stride=stride, groups=groups
+        )
 
     def module() -> nn.Module:
         weight = (outputs, inputs // groups, 3, 3)
-        pre, switch, post = nn.Conv2d(inputs, inputs, 1), nn.Conv2d(inputs, 1, 1), nn.Conv2d(outputs, outputs, 1)
+        pre, switch, post = (
+            nn.Conv2d(inputs, inputs, 1),
+            nn.Conv2d(inputs, 1, 1),
+            nn.Conv2d(outputs, outputs, 1),
+        )
         bn = nn.BatchNorm2d(outputs) if norm else None
         return Call(call, near=weight, far=weight, pre=pre, switch=switch, post=post, bn=bn)
 

@@ -19,11 +19,18 @@ def channel_sums(x: Tensor, pixel_weights: Tensor | None) -> Tensor:
 
 
 def add_context(
-    x: Tensor, offsets: Tensor, direction: Tensor | None, gains: Tensor | None, epilogue: Epilogue, out: Tensor
+    x: Tensor,
+    offsets: Tensor,
+    direction: Tensor | None,
+    gains: Tensor | None,
+    epilogue: Epilogue,
+    out: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     """epilogue(x + offsets + gains · direction). Without `gains`, also projects on `direction`."""
     vector, args = native.floats(direction), EpilogueArgs(epilogue, x.shape[1])
-    projected = new_floats(len(x), 1, *x.shape[2:]) if direction is not None and gains is None else None
+    projected = (
+        new_floats(len(x), 1, *x.shape[2:]) if direction is not None and gains is None else None
+    )
     vectors = map(whole, (offsets, vector, gains, projected))
     native.call("add_context", view(x, x.dtype), *vectors, args.fields, view(out, x.dtype))
     return out, projected
@@ -31,7 +38,9 @@ def add_context(
 
 def blend(near: Tensor, far: Tensor, switch: Tensor) -> Tensor:
     out, dtype = new_map(near), near.dtype
-    native.call("blend_forward", view(near, dtype), view(far, dtype), whole(switch), view(out, dtype))
+    native.call(
+        "blend_forward", view(near, dtype), view(far, dtype), whole(switch), view(out, dtype)
+    )
     return out
 
 

@@ -88,29 +88,68 @@ def blend_backward_kernel(grad, grad_stride, near, near_stride, far, far_stride,
 def channel_sums(x: Tensor, pixel_weights: Tensor | None) -> Tensor:
     spans, (batch, channels, height, width) = Spans.of(x), x.shape
     partial = x.new_empty((batch, spans.count, channels), dtype=torch.float32)
-    launch(sums_kernel, spans.grid, x, *map_args(x), pixel_weights, partial, height * width, spans.pixels, channels, **spans.blocks)
+    launch(
+        sums_kernel,
+        spans.grid,
+        x,
+        *map_args(x),
+        pixel_weights,
+        partial,
+        height * width,
+        spans.pixels,
+        channels,
+        **spans.blocks,
+    )
     return partial
 
 
 def add_context(
-    x: Tensor, offsets: Tensor, direction: Tensor | None, gains: Tensor | None, epilogue: Epilogue, out: Tensor
+    x: Tensor,
+    offsets: Tensor,
+    direction: Tensor | None,
+    gains: Tensor | None,
+    epilogue: Epilogue,
+    out: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     (batch, channels, height, width), tile = x.shape, Tile.of(x.shape[1], elements=1024)
-    projected = offsets.new_empty((batch, 1, height, width)) if direction is not None and gains is None else None
-    arguments = *map_args(x), offsets, contiguous(direction), gains, projected, *map_args(out), height * width, channels
+    projected = (
+        offsets.new_empty((batch, 1, height, width))
+        if direction is not None and gains is None
+        else None
+    )
+    arguments = (
+        *map_args(x),
+        offsets,
+        contiguous(direction),
+        gains,
+        projected,
+        *map_args(out),
+        height * width,
+        channels,
+    )
     launch(context_kernel, tile.image_grid(x)[:1], x, *arguments, *tile, **epilogue_args(epilogue))
     return out, projected
 
 
 def blend(near: Tensor, far: Tensor, switch: Tensor) -> Tensor:
     out, sizes, tile = new_map(near), (switch.numel(), near.shape[1]), Tile.of(near.shape[1])
-    launch(blend_kernel, tile.grid(*sizes), near, *map_args(near), *map_args(far), switch, out, *sizes, *tile)
+    launch(
+        blend_kernel,
+        tile.grid(*sizes),
+        near,
+        *map_args(near),
+        *map_args(far),
+        switch,
+        out,
+        *sizes,
+        *tile,
+    )
     return out
 
 
 def blend_backward(grad: Tensor, near: Tensor, far: Tensor, switch: Tensor) -> tuple[Tensor, ...]:
     grads = new_map(near), new_map(far), torch.empty_like(switch)
-    sizes, tile = (switch.numel(), near.shape[1]), Tile.of(near.shape[1], elements=1024)
+    sizes, tile = (switch.numel(), near.shape[1]), Tile.of(near.shape[1], elements=512)
     inputs = *map_args(grad), *map_args(near), *map_args(far), switch
     launch(blend_backward_kernel, tile.grid(*sizes)[:1], near, *inputs, *grads, *sizes, *tile)
     return grads

@@ -9,12 +9,18 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from agrikern.ops.activation import Activation
-from agrikern.ops.conv.arguments import Source, as_sources
-from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.bifpn import reference
 from agrikern.ops.bifpn.reference import NORMALIZATIONS
+from agrikern.ops.conv.arguments import Source, as_sources
+from agrikern.ops.layout import channels_last, in_layout
 from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import check_map, check_tensor, companion_dtypes, is_channels_last, new_map
+from agrikern.runtime.maps import (
+    check_map,
+    check_tensor,
+    companion_dtypes,
+    is_channels_last,
+    new_map,
+)
 from agrikern.runtime.op import Op
 
 OP = Op("bifpn")
@@ -44,7 +50,10 @@ def weighted_sum(
     ŵ is w / (Σw + eps) for "linear", the same of ReLU(w) for "relu", w / (ΣSiLU(w) + eps) for
     "silu", softmax(w) for "softmax", and w itself for "none".
     """
-    sources, weighting = as_sources("maps", maps), Weighting(normalization, eps, Activation.of(activation))
+    sources, weighting = (
+        as_sources("maps", maps),
+        Weighting(normalization, eps, Activation.of(activation)),
+    )
     reference.check_normalization(normalization)
     tensors, upsampled, scales = zip(*sources, strict=True)
     if any(scale is not None for scale in scales):
@@ -52,14 +61,19 @@ def weighted_sum(
     if needs_reference(*tensors, weights):
         return reference.weighted_sum(sources, weights, *weighting)
     _check(sources, weights)
-    kernels = OP.kernels(tensors[0]) if len(sources) <= MAX_SOURCES else None
+    kernels = OP.kernels(
+        tensors[0], unless=f"over {MAX_SOURCES} maps" if len(sources) > MAX_SOURCES else None
+    )
     if kernels is None:
         return reference.weighted_sum(sources, weights, *weighting)
 
-    # Without upsampling the op is pointwise, so NCHW memory can be read as if it were channels-last.
+    # Without upsampling the op is pointwise, so NCHW memory can be read as channels-last.
     planar = not any(upsampled) and all(x.is_contiguous() for x in tensors)
     batch, channels, height, width = tensors[0].shape
-    inputs = [x.view(batch, height, width, channels).permute(0, 3, 1, 2) if planar else channels_last(x) for x in tensors]
+    inputs = [
+        x.view(batch, height, width, channels).permute(0, 3, 1, 2) if planar else channels_last(x)
+        for x in tensors
+    ]
     if needs_graph(weights, *inputs):
         y = _WeightedSum.apply(kernels, weighting, upsampled, weights, *inputs)
     else:
@@ -78,7 +92,9 @@ def _check(sources: Sequence[Source], weights: Tensor) -> None:
     check_tensor("weights", weights, (len(sources),), first.device, companion_dtypes(first.dtype))
 
 
-def _forward(kernels: ModuleType, sources: list[Source], weights: Tensor, weighting: Weighting) -> Tensor:
+def _forward(
+    kernels: ModuleType, sources: list[Source], weights: Tensor, weighting: Weighting
+) -> Tensor:
     out = new_map(sources[0].tensor, (*sources[0].tensor.shape[:2], *sources[0].size))
     kernels.forward(sources, weights, weighting.codes, out)
     return out
@@ -87,7 +103,12 @@ def _forward(kernels: ModuleType, sources: list[Source], weights: Tensor, weight
 class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: ModuleType, weighting: Weighting, upsampled: tuple[bool, ...], weights: Tensor, *maps: Tensor
+        ctx: Any,
+        kernels: ModuleType,
+        weighting: Weighting,
+        upsampled: tuple[bool, ...],
+        weights: Tensor,
+        *maps: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(weights, *maps)
         ctx.kernels, ctx.weighting, ctx.upsampled = kernels, weighting, upsampled
@@ -101,5 +122,7 @@ class _WeightedSum(torch.autograd.Function):
         dots = ctx.kernels.backward(channels_last(grad), sources, weights, weighting.codes, grads)
         with torch.enable_grad():  # a handful of numbers
             raw = weights.detach().float().requires_grad_()
-            (grad_weights,) = torch.autograd.grad(reference.normalize(raw, *weighting[:2]), raw, dots)
+            (grad_weights,) = torch.autograd.grad(
+                reference.normalize(raw, *weighting[:2]), raw, dots
+            )
         return None, None, None, grad_weights, *grads

@@ -6,7 +6,9 @@ from agrikern.ops import Source, weighted_sum
 from agrikern.runtime.case import PYRAMID, Call, Case, Shape
 
 
-def case(name: str, shapes: list[Shape], normalization: str, activation: str | None, timed: bool = False) -> Case:
+def case(
+    name: str, shapes: list[Shape], normalization: str, activation: str | None, timed: bool = False
+) -> Case:
     """A map that is half as high as the highest is upsampled."""
     height = max(shape[2] for shape in shapes)
 

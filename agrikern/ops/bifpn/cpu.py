@@ -16,7 +16,13 @@ def forward(sources: list[Source], weights: Tensor, codes: tuple[Any, ...], out:
     native.call("weighted_sum_forward", _views(sources), (whole(raw), *codes), view(out, out.dtype))
 
 
-def backward(grad: Tensor, sources: list[Source], weights: Tensor, codes: tuple[Any, ...], grads: list[Tensor]) -> Tensor:
+def backward(
+    grad: Tensor,
+    sources: list[Source],
+    weights: Tensor,
+    codes: tuple[Any, ...],
+    grads: list[Tensor],
+) -> Tensor:
     """Fills `grads`, and returns the gradient of the normalised weights."""
     raw, dots, dtype = native.floats(weights), native.new_floats(len(sources)), grads[0].dtype
     inputs = view(grad, dtype), _views(sources), (whole(raw), *codes)

@@ -6,10 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from agrikern.ops.conv.arguments import Source
-from agrikern.ops.triton_common import activate, activation_gradient, block_range, load_tile, store_tile
 from agrikern.ops.bifpn import MAX_SOURCES
 from agrikern.ops.bifpn.reference import NORMALIZATIONS
+from agrikern.ops.conv.arguments import Source
+from agrikern.ops.triton_common import (
+    activate,
+    activation_gradient,
+    block_range,
+    load_tile,
+    store_tile,
+)
 from agrikern.runtime.maps import pixel_stride
 from agrikern.runtime.triton_launch import Tile, launch
 
@@ -96,14 +102,46 @@ def _source_args(sources: list[Source], weights: Tensor) -> tuple[tuple[Any, ...
 def forward(sources: list[Source], weights: Tensor, codes: tuple[Any, ...], out: Tensor) -> None:
     (inputs, upsampled), channels = _source_args(sources, weights), out.shape[1]
     pixels, tile = out.numel() // channels, Tile.of(channels)
-    launch(forward_kernel, tile.grid(pixels, channels), out, *inputs, out, pixels, out.shape[3], channels, *codes, upsampled, *tile)
+    launch(
+        forward_kernel,
+        tile.grid(pixels, channels),
+        out,
+        *inputs,
+        out,
+        pixels,
+        out.shape[3],
+        channels,
+        *codes,
+        upsampled,
+        *tile,
+    )
 
 
-def backward(grad: Tensor, sources: list[Source], weights: Tensor, codes: tuple[Any, ...], grads: list[Tensor]) -> Tensor:
+def backward(
+    grad: Tensor,
+    sources: list[Source],
+    weights: Tensor,
+    codes: tuple[Any, ...],
+    grads: list[Tensor],
+) -> Tensor:
     (inputs, upsampled), channels = _source_args(sources, weights), grad.shape[1]
-    cells, tile = grad.numel() // channels // (4 if upsampled else 1), Tile.of(channels, elements=1024)
+    cells, tile = (
+        grad.numel() // channels // (4 if upsampled else 1),
+        Tile.of(channels, elements=1024),
+    )
     grid = tile.grid(cells, channels)
     partial = grad.new_empty((grid[0] * grid[1], MAX_SOURCES), dtype=torch.float32)
     tensors = grad, pixel_stride(grad), *inputs, tuple(grads), partial
-    launch(backward_kernel, grid, grad, *tensors, cells, grad.shape[3], channels, *codes, upsampled, *tile)
+    launch(
+        backward_kernel,
+        grid,
+        grad,
+        *tensors,
+        cells,
+        grad.shape[3],
+        channels,
+        *codes,
+        upsampled,
+        *tile,
+    )
     return partial.sum(0)[: len(sources)]

@@ -26,7 +26,11 @@ def normalize(weights: Tensor, normalization: str, eps: float) -> Tensor:
 
 
 def weighted_sum(
-    sources: Sequence[Source], weights: Tensor, normalization: str, eps: float, activation: Activation
+    sources: Sequence[Source],
+    weights: Tensor,
+    normalization: str,
+    eps: float,
+    activation: Activation,
 ) -> Tensor:
     shares = normalize(weights, normalization, eps)
     first, *others = (join([source._replace(scale=shares[i])]) for i, source in enumerate(sources))

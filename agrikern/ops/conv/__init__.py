@@ -22,7 +22,7 @@ from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import OP as NORM_OP
 from agrikern.ops.norm_act import batch_norm_act
 from agrikern.runtime.backend import needs_graph, needs_reference, side_for
-from agrikern.runtime.maps import cast, matmul_dtypes, check_map, check_tensor, is_channels_last
+from agrikern.runtime.maps import cast, check_map, check_tensor, is_channels_last, matmul_dtypes
 from agrikern.runtime.op import Op
 
 OP = Op("conv")

@@ -79,7 +79,9 @@ CASES = [
     case("concat-3x3", [(2, 8, 4, 3), (2, 9, 8, 6)], 16, (3, 3)),
     case("dilated", [(2, 15, 9, 11)], 20, (3, 3), dilation=3, padding=3),
     case("winograd-dilated", [(2, 48, 23, 24)], 56, (3, 3), dilation=3, padding=3),
-    case("winograd-dilated-stride-2", [(2, 72, 47, 24)], 80, (3, 3), stride=2, dilation=3, padding=3),
+    case(
+        "winograd-dilated-stride-2", [(2, 72, 47, 24)], 80, (3, 3), stride=2, dilation=3, padding=3
+    ),
     case("1x5-stride-2x1", [(2, 9, 8, 11)], 18, (1, 5), stride=(2, 1)),
     case("strided-1x1", [(2, 20, 7, 9)], 12, stride=2),
     case("groups-2", [(2, 16, 6, 7)], 24, (3, 3), groups=2),

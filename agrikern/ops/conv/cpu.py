@@ -86,7 +86,9 @@ def backward(
     return others[0] if missing[0] else grad_x, others[1] if missing[1] else grad_weight
 
 
-def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, winograd: bool) -> Tensor | None:
+def _input_gradient(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, winograd: bool
+) -> Tensor | None:
     """A conv of the output's gradient with the filter turned about, where a kernel covers it."""
     turned = weight.transpose(0, 1)
     (pad_y, pad_x), (step_y, step_x) = geometry.padding, geometry.dilation
@@ -94,7 +96,9 @@ def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry,
     full = geometry._replace(padding=padding)
     if geometry.stride == (1, 1) and min(padding) >= 0:
         algorithm = WINOGRAD if prefers_winograd(turned, full, x.shape) else DIRECT
-    elif winograd and geometry.stride == (2, 2) and padding == geometry.dilation in ((1, 1), (3, 3)):
+    elif (
+        winograd and geometry.stride == (2, 2) and padding == geometry.dilation in ((1, 1), (3, 3))
+    ):
         algorithm = TRANSPOSED_WINOGRAD
     else:
         return None

@@ -11,7 +11,13 @@ from agrikern.ops.autograd import only_needed
 from agrikern.ops.criss_cross import reference
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import check_map, check_tensor, companion_dtypes, is_channels_last, new_map
+from agrikern.runtime.maps import (
+    check_map,
+    check_tensor,
+    companion_dtypes,
+    is_channels_last,
+    new_map,
+)
 from agrikern.runtime.op import GPU_DTYPES, Op
 
 OP = Op("criss_cross")
@@ -41,23 +47,31 @@ def attend_projected(qkv: Tensor, depth: int, gamma: Tensor, residual: Tensor | 
 
 
 def _split(maps: Any, depth: int) -> tuple[Tensor, Tensor, Tensor]:
-    return maps if len(maps) == 3 else maps[0].split((depth, depth, maps[0].shape[1] - 2 * depth), 1)
+    return (
+        maps if len(maps) == 3 else maps[0].split((depth, depth, maps[0].shape[1] - 2 * depth), 1)
+    )
 
 
-def _attend(maps: tuple[Tensor, ...], depth: int, gamma: Tensor | None, residual: Tensor | None) -> Tensor:
+def _attend(
+    maps: tuple[Tensor, ...], depth: int, gamma: Tensor | None, residual: Tensor | None
+) -> Tensor:
     first, channels = maps[0], sum(x.shape[1] for x in maps) - 2 * depth
     if gamma is not None:
-        shape = gamma.shape if isinstance(gamma, Tensor) and gamma.numel() == 1 else (1,)
+        shape: Any = gamma.shape if isinstance(gamma, Tensor) and gamma.numel() == 1 else (1,)
         check_tensor("gamma", gamma, shape, first.device, companion_dtypes(first.dtype))
     if residual is not None:
         shape, dtypes = (len(first), channels, *first.shape[2:]), (first.dtype, *GPU_DTYPES)
         check_tensor("residual", residual, shape, first.device, dtypes)
-    kernels = OP.kernels(first, depth) if depth and channels else None
+    kernels = OP.kernels(first, depth, unless=None if depth and channels else "empty input")
     if kernels is None:
         return reference.criss_cross_attention(*_split(maps, depth), gamma, residual)
 
     # PyTorch's promotion: an fp32 γ with a dimension makes a half-precision result fp32.
-    dtype = first.dtype if gamma is None or not gamma.ndim else torch.promote_types(first.dtype, gamma.dtype)
+    dtype = (
+        first.dtype
+        if gamma is None or not gamma.ndim
+        else torch.promote_types(first.dtype, gamma.dtype)
+    )
     if residual is not None:
         dtype, residual = torch.promote_types(dtype, residual.dtype), channels_last(residual)
     sources = [channels_last(x) for x in maps]
@@ -71,9 +85,17 @@ def _attend(maps: tuple[Tensor, ...], depth: int, gamma: Tensor | None, residual
 class _CrissCross(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: ModuleType, depth: int, dtype: torch.dtype, gamma: Tensor | None, residual: Tensor | None, *maps: Tensor
+        ctx: Any,
+        kernels: ModuleType,
+        depth: int,
+        dtype: torch.dtype,
+        gamma: Tensor | None,
+        residual: Tensor | None,
+        *maps: Tensor,
     ) -> Tensor:
-        y, attended, softmaxes = kernels.forward(*_split(maps, depth), gamma, residual, dtype, keep=True)
+        y, attended, softmaxes = kernels.forward(
+            *_split(maps, depth), gamma, residual, dtype, keep=True
+        )
         ctx.save_for_backward(gamma, attended, softmaxes, *maps)
         ctx.kernels, ctx.depth = kernels, depth
         return y

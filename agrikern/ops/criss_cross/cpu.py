@@ -15,11 +15,20 @@ def refusal(x: Tensor, depth: int) -> str | None:
 
 
 def _widened(*maps: Tensor | None) -> list[Tensor | None]:
-    return [x if x is None or x.dtype is torch.float32 else new_map(new_floats(0), x.shape).copy_(x) for x in maps]
+    return [
+        x if x is None or x.dtype is torch.float32 else new_map(new_floats(0), x.shape).copy_(x)
+        for x in maps
+    ]
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None, dtype: torch.dtype, keep: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gamma: Tensor | None,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+    keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result and, if `keep`, the fp32 attended values before γ, and each softmax's state."""
     softmaxes, scale = new_floats(len(v), *v.shape[2:], 2), native.floats(gamma)
@@ -32,10 +41,21 @@ def forward(
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, attended: Tensor, softmaxes: Tensor, *grads: Tensor
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gamma: Tensor | None,
+    attended: Tensor,
+    softmaxes: Tensor,
+    *grads: Tensor,
 ) -> Tensor:
     """Fills the gradients of q, k and v, and returns Σ grad · attended of each pixel."""
-    deltas, scale, (upstream, *qkv) = new_floats(*softmaxes.shape[:3]), native.floats(gamma), _widened(grad, q, k, v)
+    deltas, scale, (upstream, *qkv) = (
+        new_floats(*softmaxes.shape[:3]),
+        native.floats(gamma),
+        _widened(grad, q, k, v),
+    )
     inputs = view(upstream), tuple(map(view, qkv)), whole(scale), view(attended), whole(softmaxes)
     native.call("criss_cross_backward", *inputs, whole(deltas), tuple(map(view, grads)))
     return deltas

@@ -52,7 +52,7 @@ def forward_kernel(q, q_stride, k, k_stride, v, v_stride, residual, residual_str
     queries = load_line(q, q_stride, p, i < length, d, depth)
     if COLUMN:
         top, total = tl.load(of_rows + 2 * p, i < length, other=0.0), tl.load(of_rows + 2 * p + 1, i < length, other=1.0)
-        o = load_tile(attended, channels, p, c, mask)
+        o = load_tile(attended, channels, p, c, mask) * total[:, None]
     else:
         top, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
         o = tl.zeros((BLOCK, BLOCK_C), tl.float32)
@@ -148,16 +148,37 @@ def _along_lines(kernel: Any, q: Tensor, v: Tensor, across: int, *arguments: Any
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     options = {"PRECISION": "tf32" if tf32 else "ieee", "BLOCK": BLOCK, "BLOCK_C": BLOCK_C}
     options |= {"BLOCK_D": max(power_of_two(depth), 16), "num_stages": 1}
+    options["maxnreg"] = 255  # left to itself, ptxas spills a few bytes to fit more blocks
     *tensors, choice = arguments
     for column, (lines, length) in enumerate(((height, width), (width, height))):
         grid = batch * lines * ceil_div(length, BLOCK), across
-        launch(kernel, grid, q, *tensors, height, width, depth, v.shape[1], choice, bool(column), **options)
+        launch(
+            kernel,
+            grid,
+            q,
+            *tensors,
+            height,
+            width,
+            depth,
+            v.shape[1],
+            choice,
+            bool(column),
+            **options,
+        )
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None, dtype: torch.dtype, keep: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gamma: Tensor | None,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+    keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_rows, softmaxes = (v.new_empty((len(v), *v.shape[2:], 2), dtype=torch.float32) for _ in range(2))
+    of_rows, softmaxes = (
+        v.new_empty((len(v), *v.shape[2:], 2), dtype=torch.float32) for _ in range(2)
+    )
     attended, out = new_map(softmaxes, v.shape), new_map(v.new_empty(0, dtype=dtype), v.shape)
     inputs = *map_args(q), *map_args(k), *map_args(v), *map_args(residual), gamma
     across = ceil_div(v.shape[1], BLOCK_C)
@@ -166,11 +187,24 @@ def forward(
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, attended: Tensor, softmaxes: Tensor, *grads: Tensor
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gamma: Tensor | None,
+    attended: Tensor,
+    softmaxes: Tensor,
+    *grads: Tensor,
 ) -> Tensor:
-    deltas, tile, channels = softmaxes.new_empty(softmaxes.shape[:3]), Tile.of(v.shape[1]), v.shape[1]
+    deltas, tile, channels = (
+        softmaxes.new_empty(softmaxes.shape[:3]),
+        Tile.of(v.shape[1]),
+        v.shape[1],
+    )
     grid = tile.grid(deltas.numel(), channels)[:1]
-    launch(delta_kernel, grid, q, *map_args(grad), attended, deltas, deltas.numel(), channels, *tile)
+    launch(
+        delta_kernel, grid, q, *map_args(grad), attended, deltas, deltas.numel(), channels, *tile
+    )
     inputs = *map_args(grad), *map_args(q), *map_args(k), *map_args(v), gamma, softmaxes, deltas
     for name, out in zip("qkv", grads, strict=True):
         across = ceil_div(channels, BLOCK_C) if name == "v" else 1

@@ -6,7 +6,9 @@ from torch import Tensor
 from agrikern.runtime.backend import autocast_dtype
 
 
-def criss_cross_attention(q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None) -> Tensor:
+def criss_cross_attention(
+    q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None
+) -> Tensor:
     height, wide = q.shape[2], torch.promote_types(q.dtype, torch.float32)
     # Unscaled logits overflow half precision.
     with torch.autocast(q.device.type, enabled=False) if autocast_dtype(q) else nullcontext():

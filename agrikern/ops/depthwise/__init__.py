@@ -11,10 +11,17 @@ from agrikern.ops import norm_act
 from agrikern.ops.activation import Activation
 from agrikern.ops.autograd import only_needed
 from agrikern.ops.depthwise import reference
-from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import cast, check_map, check_tensor, is_channels_last, matmul_dtypes, new_map
+from agrikern.runtime.maps import (
+    cast,
+    check_map,
+    check_tensor,
+    is_channels_last,
+    matmul_dtypes,
+    new_map,
+)
 from agrikern.runtime.op import Op
 
 OP = Op("depthwise")
@@ -42,10 +49,12 @@ def depthwise_bn_act(
     if needs_reference(*tensors):
         return reference.depthwise_bn_act(*arguments)
     dtype, shape = _check(x, weight, bias, norm, residual, stride, keep_input)
-    # Under autocast, a concatenation with an fp32 input would be fp32.
-    source = x if keep_input else cast(x, dtype)
-    kernels = OP.kernels(source) if source.dtype is dtype else None
     in_one_pass = not needs_graph(*tensors) and not (norm and norm.uses_batch_statistics)
+    unless = conversion_loses(x) if in_one_pass and not is_channels_last(weight) else None
+    if keep_input and x.dtype is not dtype:
+        unless = "under autocast, the input's half would keep a wider dtype"
+    source = cast(x, dtype)
+    kernels = OP.kernels(source, unless=unless)
     norm_kernels = kernels if in_one_pass or not kernels else norm_act.OP.kernels(source)
     if kernels is None or norm_kernels is None:
         return reference.depthwise_bn_act(*arguments)
@@ -115,7 +124,14 @@ class _Depthwise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, plan: _Plan, z: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *fields: Any
+        ctx: Any,
+        plan: _Plan,
+        z: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        *fields: Any,
     ) -> Tensor:
         epilogue, out = Epilogue(*fields), new_map(x, plan.shape)
         (copy, y), (copy_residual, rest) = (_halves(t, plan.keep_input) for t in (out, residual))
@@ -137,7 +153,9 @@ class _Depthwise(torch.autograd.Function):
         grad_z, norm_grads = plan.norm_kernels.backward(through, z, epilogue, plan.from_batch)
         grads = (
             *(None, None),
-            plan.kernels.input_gradient(grad_z, weight, plan.stride, direct, new_map(x)) if of_x else None,
+            plan.kernels.input_gradient(grad_z, weight, plan.stride, direct, new_map(x))
+            if of_x
+            else None,
             plan.kernels.weight_gradient(grad_z, x, weight, plan.stride) if of_weight else None,
             grad_z.sum((0, 2, 3), dtype=torch.float32) if of_bias else None,
             *(grad, None, None, *norm_grads, None, None),

@@ -23,11 +23,15 @@ def case(
 
     def call(self: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
         state = Norm.of(self.bn) if self.bn else None
-        return depthwise_bn_act(x, self.weight, self.bias, state, activation, residual, stride, keep_input)
+        return depthwise_bn_act(
+            x, self.weight, self.bias, state, activation, residual, stride, keep_input
+        )
 
     def module() -> nn.Module:
         bn = nn.BatchNorm2d(channels, eps=1e-3, momentum=0.03) if norm else None
-        return Foldable(call, weight=(channels, 1, size, size), bias=None if norm else (channels,), bn=bn)
+        return Foldable(
+            call, weight=(channels, 1, size, size), bias=None if norm else (channels,), bn=bn
+        )
 
     out = (batch, channels * (1 + keep_input), -(-height // stride), -(-width // stride))
     return Case(name, module, [shape, *[out] * residual], timed)
@@ -40,5 +44,8 @@ CASES = [
     case("5x5-stride-2", (2, 7, 6, 19), stride=2, residual=True),
     case("7x7-bias", (2, 12, 3, 11), 7, Activation("leaky_relu", 0.1), norm=False),
     case("7x7-stride-2", (3, 10, 11, 4), 7, stride=2),
-    *(case(f"ghost-{level}", (4, c // 2, side, side), keep_input=True, timed=True) for level, (c, side) in PYRAMID.items()),
+    *(
+        case(f"ghost-{level}", (4, c // 2, side, side), keep_input=True, timed=True)
+        for level, (c, side) in PYRAMID.items()
+    ),
 ]

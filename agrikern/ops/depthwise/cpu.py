@@ -23,7 +23,9 @@ def forward(
     native.call("depthwise_forward", *inputs, *maps)
 
 
-def input_gradient(grad: Tensor, weight: Tensor, stride: int, direct: Tensor | None, out: Tensor) -> Tensor:
+def input_gradient(
+    grad: Tensor, weight: Tensor, stride: int, direct: Tensor | None, out: Tensor
+) -> Tensor:
     """`direct` is the gradient that reaches the input without the conv."""
     forward(grad, weight, stride, Epilogue(), direct, out, transposed=True)
     return out

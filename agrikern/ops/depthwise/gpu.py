@@ -45,7 +45,9 @@ def _slabs(x: Tensor, pack: int) -> tuple[int, int]:
 
 
 def _kernel(name: str, x: Tensor, *options: int) -> Kernel:
-    return Kernel("depthwise.cu", f"depthwise_{name}<{', '.join(map(str, (TYPES[x.dtype], *options)))}>")
+    return Kernel(
+        "depthwise.cu", f"depthwise_{name}<{', '.join(map(str, (TYPES[x.dtype], *options)))}>"
+    )
 
 
 def forward(
@@ -73,7 +75,9 @@ def forward(
     cuda_launch.submit(Launch(kernel, blocks, per_block * packs, shared, arguments), x)
 
 
-def input_gradient(grad: Tensor, weight: Tensor, stride: int, direct: Tensor | None, out: Tensor) -> Tensor:
+def input_gradient(
+    grad: Tensor, weight: Tensor, stride: int, direct: Tensor | None, out: Tensor
+) -> Tensor:
     forward(grad, weight, stride, Epilogue(), direct, out, transposed=True)
     return out
 
@@ -87,5 +91,7 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, stride: int) -> Ten
     sizes = *x.shape, *grad.shape[2:], packs
     arguments = WeightGradientArgs(Map.of(x), Map.of(grad), partial.data_ptr(), *sizes)
     kernel, threads = _kernel("weight_gradient", x, pack, size, stride), teams * packs * size
-    cuda_launch.submit(Launch(kernel, blocks * slabs, threads, 4 * size * pack * threads, arguments), x)
+    cuda_launch.submit(
+        Launch(kernel, blocks * slabs, threads, 4 * size * pack * threads, arguments), x
+    )
     return partial.sum(0)

@@ -35,7 +35,7 @@ def cbam(x: Tensor, channel: ChannelGate, spatial: SpatialGate | None = None) ->
         return reference.cbam(x, channel, spatial)
     arguments.check(x, channel, spatial)
     fits = max(x.shape[1], x.shape[2] * x.shape[3]) <= MAX_POSITION
-    kernels = OP.kernels(x, channel) if fits else None
+    kernels = OP.kernels(x, channel, unless=None if fits else "over 2²⁴ pixels or channels")
     if kernels is None:
         return reference.cbam(x, channel, spatial)
 
@@ -73,7 +73,7 @@ class _Gates(torch.autograd.Function):
         x, *parameters = ctx.saved_tensors
         kernels, channel, spatial, saved, normed = ctx.state
         channel, grad = ChannelGate(*parameters[:4], *channel[4:]), channels_last(grad)
-        routed, spatial_grads = Routed(), []
+        routed, spatial_grads = Routed(), list[Tensor | None]()
         if spatial:
             spatial = spatial._replace(weight=parameters[4])
             routed, spatial_grads = _spatial_backward(kernels, grad, x, saved, spatial, normed)
@@ -85,7 +85,9 @@ class _Gates(torch.autograd.Function):
         grad_pooled[:, 0] /= x.shape[2] * x.shape[3]
         if channel.share_ties:
             grad_pooled[:, 1] /= ties
-        grad_x = kernels.input_gradient(*inputs, grad_pooled, ties) if ctx.needs_input_grad[1] else None
+        grad_x = (
+            kernels.input_gradient(*inputs, grad_pooled, ties) if ctx.needs_input_grad[1] else None
+        )
         return only_needed(ctx, (None, grad_x, *mlp_grads, *spatial_grads))
 
 
@@ -106,7 +108,9 @@ def _spatial_backward(
     return Routed(grad_planes, ties), [partial.sum(0, keepdim=True), grad_bias, *norm_grads]
 
 
-def _mlp_backward(grad_gate: Tensor, saved: Saved, mlp: ChannelGate) -> tuple[Tensor, list[Tensor | None]]:
+def _mlp_backward(
+    grad_gate: Tensor, saved: Saved, mlp: ChannelGate
+) -> tuple[Tensor, list[Tensor | None]]:
     """The gradients of the pools, [B, 2, C], and of the MLP's tensors. All are a few kilobytes."""
     a, pools = saved.gate, 1 + mlp.with_max
     slope = ((a > 0) & (a < 1)) / 6 if mlp.hard_sigmoid else a * (1 - a)
@@ -117,7 +121,10 @@ def _mlp_backward(grad_gate: Tensor, saved: Saved, mlp: ChannelGate) -> tuple[Te
     with torch.autocast(a.device.type, enabled=False):
         if mlp.second is not None:
             u = F.linear(inputs, first, None if mlp.first_bias is None else mlp.first_bias.float())
-            second_grads = [(grad.T @ F.leaky_relu(u, mlp.slope)).view(mlp.second.shape), grad.sum(0)]
+            second_grads = [
+                (grad.T @ F.leaky_relu(u, mlp.slope)).view(mlp.second.shape),
+                grad.sum(0),
+            ]
             grad = grad @ mlp.second.flatten(1).float()
             grad = torch.where(u > 0, grad, grad * mlp.slope)
         grad_pooled = F.pad((grad @ first).view(len(a), pools, -1), (0, 0, 0, 2 - pools))

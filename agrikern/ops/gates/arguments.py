@@ -56,7 +56,9 @@ def check(x: Tensor, channel: ChannelGate, spatial: SpatialGate | None) -> None:
     for name, tensor, shape in zip(channel._fields, channel.tensors, shapes, strict=False):
         if tensor is not None:
             is_conv = isinstance(tensor, Tensor) and tensor.ndim == 4 and len(shape) == 2
-            check_tensor(f"channel.{name}", tensor, (*shape, 1, 1) if is_conv else shape, device, dtypes)
+            check_tensor(
+                f"channel.{name}", tensor, (*shape, 1, 1) if is_conv else shape, device, dtypes
+            )
     if spatial is None:
         return
     check_map("spatial.weight", spatial.weight)

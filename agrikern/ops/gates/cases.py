@@ -24,7 +24,9 @@ def case(
     def call(self: Any, x: Tensor) -> Tensor:
         channel = ChannelGate(self.first, self.first_bias, self.second, self.second_bias, **options)
         state = Norm.of(self.bn) if norm else None
-        spatial = SpatialGate(self.weight, None, state, max_first, channel.share_ties) if size else None
+        spatial = (
+            SpatialGate(self.weight, None, state, max_first, channel.share_ties) if size else None
+        )
         return cbam(x, channel, spatial)
 
     def module() -> nn.Module:
@@ -47,5 +49,8 @@ CASES = [
     case("leaky-shared-ties", (2, 17, 4, 19), 9, 3, slope=0.1, share_ties=True),
     case("one-layer-mean-only", (2, 40, 6, 6), None, biases=True, with_max=False),
     case("se-hard", (2, 70, 5, 3), 12, None, biases=True, with_max=False, hard_sigmoid=True),
-    *(case(f"cbam-{level}", (4, c, side, side), c // 16, timed=True) for level, (c, side) in PYRAMID.items()),
+    *(
+        case(f"cbam-{level}", (4, c, side, side), c // 16, timed=True)
+        for level, (c, side) in PYRAMID.items()
+    ),
 ]

@@ -5,7 +5,14 @@
 import triton
 import triton.language as tl
 
-from agrikern.ops.triton_common import block_range, image_block, image_span, load_tile, load_vector, store_tile
+from agrikern.ops.triton_common import (
+    block_range,
+    image_block,
+    image_span,
+    load_tile,
+    load_vector,
+    store_tile,
+)
 
 
 # fmt: off

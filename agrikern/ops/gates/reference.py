@@ -18,7 +18,9 @@ def channel_gate(x: Tensor, gate: ChannelGate) -> Tensor:
         pools = torch.cat((pools, _maximum(x.flatten(2), 2, gate.share_ties).mT), 1)
     logits = F.linear(pools, gate.first.flatten(1), gate.first_bias)
     if gate.second is not None:
-        logits = F.linear(F.leaky_relu(logits, gate.slope), gate.second.flatten(1), gate.second_bias)
+        logits = F.linear(
+            F.leaky_relu(logits, gate.slope), gate.second.flatten(1), gate.second_bias
+        )
     logits = logits.sum(1, dtype=logits.dtype)[:, :, None, None]
     return F.hardsigmoid(logits) if gate.hard_sigmoid else logits.sigmoid()
 

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from agrikern.ops.activation import Activation
 from agrikern.ops.autograd import only_needed
-from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm
 from agrikern.ops.norm_act import reference
 from agrikern.runtime.backend import needs_graph, needs_reference
@@ -35,21 +35,24 @@ def batch_norm_act(
         check_tensor("residual", residual, x.shape, x.device, (x.dtype,))
     if norm:
         norm.check(x.shape, x.device, x.dtype)
-    kernels = OP.kernels(x)
+    inference = not needs_graph(x, residual, *(norm.tensors if norm else ()))
+    kernels = OP.kernels(x, unless=conversion_loses(x) if inference else None)
     if kernels is None:
         return reference.batch_norm_act(x, norm, activation, residual)
 
     z = channels_last(x)
     residual = None if residual is None else channels_last(residual)
     epilogue, from_batch = prepare(kernels, z, norm, activation)
-    if needs_graph(z, residual, epilogue.weight, epilogue.bias):
+    if not inference:
         y = _BatchNormAct.apply(z, residual, kernels, from_batch, *epilogue)
     else:
         y = kernels.forward(z, epilogue, residual, new_map(z))
     return in_layout(y, is_channels_last(x))
 
 
-def prepare(kernels: ModuleType, z: Tensor, norm: Norm | None, activation: Activation) -> tuple[Epilogue, bool]:
+def prepare(
+    kernels: ModuleType, z: Tensor, norm: Norm | None, activation: Activation
+) -> tuple[Epilogue, bool]:
     """The epilogue for z, and whether it holds z's own statistics. Updates the running ones."""
     if norm is None:
         return Epilogue(activation=activation), False

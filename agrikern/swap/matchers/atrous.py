@@ -24,17 +24,27 @@ def match(block: nn.Module, method: Callable[..., Any]) -> Binder | None:
         return None
     convs, norms = modules_of(block, nn.Conv2d), modules_of(block, nn.BatchNorm2d)
     loose = loose_parameters(block, convs, norms)
-    differences = [name for name, p in loose.items() if name != "weight" and p.shape == block.weight.shape]
-    buffers = [name for name, b in block.named_buffers(recurse=False) if b.shape == (block.out_channels, 1, 1, 1)]
+    differences = [
+        name for name, p in loose.items() if name != "weight" and p.shape == block.weight.shape
+    ]
+    buffers = [
+        name
+        for name, b in block.named_buffers(recurse=False)
+        if b.shape == (block.out_channels, 1, 1, 1)
+    ]
     shaped = len(convs) == 3 and len(differences) == 1 and len(buffers) == 2
-    if not shaped or not all(is_pointwise(conv) and conv.bias is not None for conv in convs.values()):
+    if not shaped or not all(
+        is_pointwise(conv) and conv.bias is not None for conv in convs.values()
+    ):
         return None
     tail = [*norms, *modules_of(block, *ACTIVATIONS)]
     inputs, outputs = block.in_channels, block.out_channels
 
     def binder(weights: list[str], names: tuple[str, ...]) -> Binder:
         def bind(b: Any) -> SwitchableAtrous:
-            tensors, contexts, finish = ([part(b, name) for name in group] for group in (weights, names, tail))
+            tensors, contexts, finish = (
+                [part(b, name) for name in group] for group in (weights, names, tail)
+            )
             return SwitchableAtrous.of(b, tensors, contexts, chain(*finish))
 
         return bind

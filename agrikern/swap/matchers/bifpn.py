@@ -16,7 +16,19 @@ from agrikern.ops.bifpn import MAX_SOURCES
 from agrikern.swap.matchers.parts import part
 from agrikern.swap.probe import Kind, prove
 
-OPERATIONS = ("_softmax", "add", "convolution", "div", "empty", "mul", "native_batch_norm", "relu", "sigmoid", "silu", "sum")
+OPERATIONS = (
+    "_softmax",
+    "add",
+    "convolution",
+    "div",
+    "empty",
+    "mul",
+    "native_batch_norm",
+    "relu",
+    "sigmoid",
+    "silu",
+    "sum",
+)
 
 
 class Variant(NamedTuple):
@@ -26,9 +38,13 @@ class Variant(NamedTuple):
     activation: str | None  # of a sum; None for a concatenation
     tail: Sequence[str]
 
-    def __call__(self, block: Any) -> Step:
+    def bind(self, block: Any) -> Step:
         options = part(block, self.weights), self.normalization, self.eps
-        join = WeightedSum(*options, Activation(self.activation)) if self.activation else WeightedConcat(*options)
+        join = (
+            WeightedSum(*options, Activation(self.activation))
+            if self.activation
+            else WeightedConcat(*options)
+        )
         return chain(join, *(part(block, name) for name in self.tail))
 
 
@@ -53,17 +69,27 @@ class ByCount(Step):
 
 
 def _prove_vector(block: nn.Module, method: Callable[..., Any], name: str, count: int) -> Binder:
-    tail = [key for key, child in block.named_children() if next(child.parameters(), None) is not None]
+    tail = [
+        key for key, child in block.named_children() if next(child.parameters(), None) is not None
+    ]
     conv = next((m for m in block.modules() if isinstance(m, nn.Conv2d)), None)
     constants = [value for value in vars(block).values() if type(value) is float]
 
     def variants(seen: Counter[str]) -> Iterator[Binder]:
         smooth = ["silu"] * bool(seen["silu"] or seen["sigmoid"])
         rectified = ["relu"] * bool(seen["relu"])
-        normalizations = ["softmax"] if seen["_softmax"] else ["linear", *rectified, *smooth] if seen["div"] else ["none"]
+        normalizations = (
+            ["softmax"]
+            if seen["_softmax"]
+            else ["linear", *rectified, *smooth]
+            if seen["div"]
+            else ["none"]
+        )
         activations = [None] * bool(seen["cat"]) + ["none", *smooth, *rectified]
-        for normalization, eps, activation in product(normalizations, dict.fromkeys([*constants, 1e-4, 0.0]), activations):
-            yield Variant(name, normalization, eps, activation, tail)
+        for normalization, eps, activation in product(
+            normalizations, dict.fromkeys([*constants, 1e-4, 0.0]), activations
+        ):
+            yield Variant(name, normalization, eps, activation, tail).bind
 
     channels = conv.in_channels if conv else 6
     kind = Kind(OPERATIONS, lambda batch, height, width: [(batch, channels, height, width)] * count)

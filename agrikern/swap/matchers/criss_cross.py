@@ -21,12 +21,18 @@ OPERATIONS = """
 def match(block: nn.Module, method: Callable[..., Any]) -> Binder | None:
     convs = modules_of(block, nn.Conv2d)
     loose = loose_parameters(block, convs)
-    if len(convs) != 3 or [p.numel() for p in loose.values()] != [1] or not all(map(is_pointwise, convs.values())):
+    if (
+        len(convs) != 3
+        or [p.numel() for p in loose.values()] != [1]
+        or not all(map(is_pointwise, convs.values()))
+    ):
         return None
     (gamma,), channels = loose, next(iter(convs.values())).in_channels
 
     def binder(names: tuple[str, ...], recurrence: int) -> Binder:
-        return lambda b: CrissCross.of([part(b, name) for name in names], part(b, gamma), recurrence)
+        return lambda b: CrissCross.of(
+            [part(b, name) for name in names], part(b, gamma), recurrence
+        )
 
     def variants(seen: Counter[str]) -> Iterator[Binder]:
         for names in permutations(convs):

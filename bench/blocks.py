@@ -1,0 +1,93 @@
+"""Times Ghost, CBAM, criss-cross attention, BiFPN and SAC beside the best PyTorch, on the CPU.
+
+    python -m bench.blocks [BLOCK...] [--json FILE]
+
+Each block runs at P3, P4 and P5, at batch 1 and 16. Beside the contenders of `agrikern bench
+--compile`, it times the block as users paste it: plain, and after `accelerate`.
+"""
+
+import statistics
+from dataclasses import asdict
+from typing import Annotated
+
+import torch
+import typer
+
+import agrikern
+from agrikern.cli.bench import print_measurements
+from agrikern.cli.output import JsonPath, print_table, with_progress, write_json
+from agrikern.runtime.parity import Setting
+from agrikern.testing.catalog import select
+from agrikern.timing.bench import Options, measure
+from agrikern.timing.contenders import PYTORCH
+from tests.support import randomized
+from tests.swap import pasted
+
+PASTED = {
+    "ghost": lambda width: pasted.Ghost(width, width),
+    "cbam": pasted.ForkCBAM,
+    "criss-cross": pasted.CrissCross,
+    "sac": lambda width: pasted.Switchable(width, width, stride=2, finish=True),
+    "bifpn-junction": None,  # spans three layers
+}
+MODES = ("inference", "training")
+BEST = (*PYTORCH, "pasted")
+# What each column of the summary divides by what.
+RATIOS = {
+    "layer": (BEST, "accelerated_channels_last"),
+    "accelerate": (BEST, "pasted_accelerated"),
+    "freeze": (BEST, "frozen"),
+    "NCHW layer over eager": (("eager",), "accelerated"),
+}
+
+
+def pasted_contenders(block):
+    def contenders(work):
+        if PASTED[block] is None:
+            return {}
+        theirs = work.setting.module(randomized(PASTED[block](work.inputs[0].shape[1])))
+        swapped = agrikern.accelerate(work.setting.module(theirs))
+        assert "" in agrikern.explain(swapped).accelerated
+        return {
+            "pasted": work.runner(theirs, True, "reference"),
+            "pasted_accelerated": work.runner(swapped, True),
+        }
+
+    return contenders
+
+
+def summary(results, rivals, ours):
+    ratios = [r.best(rivals) / r.milliseconds[ours] for r in results if ours in r.milliseconds]
+    return f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f})" if ratios else ""
+
+
+def main(blocks: Annotated[list[str] | None, typer.Argument()] = None, json: JsonPath = None):
+    jobs = [
+        (block, mode, case, batch)
+        for block in blocks or PASTED
+        for mode in MODES
+        for case in select([f"layer/{block}-p"], timed=True)
+        for batch in (1, 16)
+    ]
+    groups, results = {}, []
+    for block, mode, case, batch in with_progress(jobs, lambda job: f"{job[2].name}, {job[1]}"):
+        results.append(
+            measure(
+                case,
+                Setting(mode=mode),
+                Options(batch, compiled=True, rivals=pasted_contenders(block)),
+            )
+        )
+        groups.setdefault((block, mode), []).append(results[-1])
+        write_json(json, device="cpu", dtype="float32", results=list(map(asdict, results)))
+    print_measurements(results, f"{torch.get_num_threads()} threads, float32")
+    rows = [
+        [*key, *(summary(group, *ratio) for ratio in RATIOS.values())]
+        for key, group in groups.items()
+    ]
+    print_table(["block", "mode", *RATIOS], rows, left=2, title="Geometric mean (and the lowest)")
+    raise typer.Exit(0 if all(result.passed for result in results) else 1)
+
+
+if __name__ == "__main__":
+    typer.run(main)
