@@ -1,6 +1,6 @@
 """Fused CPU and GPU kernels for the blocks of agricultural YOLO detectors."""
 
-from agrikern import layers, models, ops
+from agrikern import layers, models, ops, testing
 from agrikern.models import load
 from agrikern.runtime.backend import use_backend
 from agrikern.swap import accelerate, explain, freeze, restore
@@ -14,5 +14,6 @@ __all__ = [
     "models",
     "ops",
     "restore",
+    "testing",
     "use_backend",
 ]

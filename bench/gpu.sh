@@ -30,11 +30,25 @@ bench() {
     --json "$out/$1.json" "${@:4}"
 }
 
+# Compiling the kernels is most of the work, so each op gets a process of its own.
+verify() {
+  local failed=0 group jobs=()
+  for group in $(cd agrikern/ops && dirname */cases.py | sed 's|.*|op/&/|') layer/; do
+    "$python" -m agrikern verify "$group" --target "$target" \
+      --json "$out/verify-$(basename "$group").json" &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+  return $failed
+}
+export -f verify
+export python target out
+
 # The limits add up to 510 s.
 for name in ${*:-build verify tests ops layers models}; do
   case $name in
     build) part build 50 "$python" setup.py --quiet build_ext --inplace ;;
-    verify) part verify 150 "$python" -m agrikern verify op/ layer/ --target "$target" --json "$out/verify.json" ;;
+    verify) OMP_NUM_THREADS=1 part verify 150 bash -c verify ;;
     tests) part tests 80 "$python" -m pytest -q -m gpu tests ;;
     ops) bench ops 60 op/ ;;
     layers) bench layers 80 layer/ ;;

@@ -105,3 +105,5 @@ def print_measurements(results: Sequence[Measurement], title: str) -> None:
     for result in results:
         if not result.passed:
             print(f"FAILED {result.case}, {result.mode}: {result.parity}")
+        elif result.case.startswith("model/"):
+            print(f"Parity of {result.case}, {result.mode}, at its worst: {result.parity}")

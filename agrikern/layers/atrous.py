@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from agrikern.layers.conv import make_activation
 from agrikern.layers.fusion import Layer, Step, chain, fused
 from agrikern.layers.fusion.attention import SwitchableAtrous
-from agrikern.layers.fusion.flow import check_unobserved
+from agrikern.layers.fusion.flow import check_stock
 from agrikern.ops.atrous.arguments import dilated
 from agrikern.ops.atrous.reference import local_mean, standardize
 from agrikern.ops.conv.arguments import Geometry
@@ -57,7 +57,7 @@ class SAC(Layer):
         return []
 
     def _step(self) -> Step:
-        check_unobserved(self)
+        check_stock(self)
         weights = self.weight, self.weight_diff, self.weight_gamma, self.weight_beta
         convs = self.pre_context, self.switch, self.post_context
         return SwitchableAtrous.of(self, weights, convs, chain(*self._tail()))

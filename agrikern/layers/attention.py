@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from agrikern.layers.fusion import Layer, Step, fused
 from agrikern.layers.fusion.attention import CrissCross, Gates
-from agrikern.layers.fusion.flow import check_unobserved
+from agrikern.layers.fusion.flow import check_stock
 from agrikern.ops import ChannelGate, SpatialGate
 from agrikern.ops.criss_cross import reference
 
@@ -49,7 +49,7 @@ class CBAM(Layer):
         self.spatial_attention: Any = nn.ModuleDict({"conv": conv})
 
     def _step(self) -> Step:
-        check_unobserved(self)
+        check_stock(self)
         mlp, conv = self.channel_attention, self.spatial_attention["conv"]
         return Gates(
             ChannelGate(mlp["f1"].weight, second=mlp["f2"].weight), SpatialGate(conv.weight)
@@ -79,7 +79,7 @@ class SE(Layer):
         self.fc: Any = nn.ModuleDict(mlp)
 
     def _step(self) -> Step:
-        check_unobserved(self)
+        check_stock(self)
         return Gates(
             ChannelGate(self.fc["0"].weight, second=self.fc["2"].weight, with_max=False), None
         )
@@ -107,7 +107,7 @@ class CrissCrossAttention(Layer):
         self.recurrence = recurrence
 
     def _step(self) -> Step:
-        check_unobserved(self)
+        check_stock(self)
         return CrissCross.of(
             (self.query_conv, self.key_conv, self.value_conv), self.gamma, self.recurrence
         )

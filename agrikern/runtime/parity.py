@@ -23,6 +23,7 @@ FLOOR = 1e-5
 FACTOR = 2.0
 FEW = 64  # elements
 DRAWS = 16
+SMALL_CASE = 100_000  # input elements
 
 # "eval" is eval mode with gradients, as under frozen BN or Grad-CAM.
 Mode = Literal["inference", "eval", "training"]
@@ -166,7 +167,9 @@ def _sample(module: nn.Module, inputs: Sequence[Any], setting: Setting, seed: in
         )
     # Round first, so that every run starts from the same values.
     module, inputs = setting.module(module), setting.inputs(inputs, channels_last=False)
-    exact = Setting(dtype=torch.float64, mode=setting.mode)
+    # A small case's reference owes nothing to the card. A large one's would take minutes off it.
+    is_small = sum(x.numel() for x in float_tensors(inputs)) < SMALL_CASE
+    exact = Setting(torch.device("cpu") if is_small else setting.device, torch.float64, setting.mode)
     margin = max(FLOOR, torch.finfo(setting.dtype).eps)
 
     def run_exact(upstream: list[Tensor] | None, mode: AbstractContextManager[Any]) -> Results:

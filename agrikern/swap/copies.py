@@ -1,14 +1,18 @@
 """Copies of a user's block, for recognition to run without touching the original."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 
+from agrikern.layers.fusion import Refusal
 from agrikern.layers.fusion.wrapper import FLAG
 
 M = TypeVar("M", bound=nn.Module)
+SCALARS = (bool, int, float, str)
 
 
 def stand_in(module: M) -> M:
@@ -37,3 +41,14 @@ def in_double(module: M) -> M:
                 own = own.double().clone() if own.is_floating_point() else own.clone()
                 store[name] = nn.Parameter(own) if store is twin._parameters else own
     return twin
+
+
+@contextmanager
+def stateless(twin: nn.Module) -> Iterator[None]:
+    """Refuses a forward that changes a setting, such as a counter: a fused one would not."""
+    owners = [vars(module) for module in twin.modules()]
+    before = [(own, key, x) for own in owners for key, x in own.items() if type(x) in SCALARS]
+    yield
+    for own, key, value in before:
+        if type(own.get(key)) not in SCALARS or own.get(key) != value:
+            raise Refusal(f"its forward changes `{key}`")

@@ -21,7 +21,7 @@ from agrikern.layers.fusion import Binder, Feature, Refusal
 from agrikern.runtime import parity
 from agrikern.runtime.backend import use_backend
 from agrikern.runtime.case import randomize
-from agrikern.swap.copies import in_double
+from agrikern.swap.copies import in_double, stateless
 
 TOLERANCE = 1e-9
 SCALES = (1.0, 30.0, 0.03)
@@ -159,7 +159,7 @@ def _observe(block: nn.Module, method: Callable[..., Any], kind: Kind) -> Counte
         runner, asked = _Runner(in_double(block), method).train(training), []
         for size in ((2, 5, 7), (3, 11, 4)):
             x, sizes, operations = _draw(kind, size, generator), _Sizes(kind), _Operations()
-            with torch.no_grad(), sizes, operations:
+            with torch.no_grad(), stateless(runner.block), sizes, operations:
                 runner(x)
             seen |= operations.names
             asked.append(sizes.questions)

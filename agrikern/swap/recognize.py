@@ -11,9 +11,10 @@ from agrikern.layers.fusion import Binder, Refusal, Step
 from agrikern.layers.fusion.flow import check_unobserved
 from agrikern.layers.fusion.wrapper import FLAG
 from agrikern.runtime.first_use import in_fresh_thread
+from agrikern.swap.copies import SCALARS
 from agrikern.swap.matchers import PROBED, TRACED, loop
 
-_SCALARS = (bool, int, float, str, type(None))
+_SCALARS = (*SCALARS, type(None))
 _NOT_SETTINGS = {*nn.Module().__dict__, FLAG}
 
 # A binder, or the reason for none. A probed block's key holds its descendants' settings too.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from agrikern.layers.fusion import Refusal
-from agrikern.swap.copies import stand_in
+from agrikern.swap.copies import stand_in, stateless
 
 Path = tuple[str, ...]  # of a child, through any ModuleList
 
@@ -122,7 +122,7 @@ def _trace_once(
     twin.training = training
     x = recorder.token(recorder.trace.add(argument))
     try:
-        with recorder:
+        with stateless(twin), recorder:
             recorder.trace.result = recorder.node(method(twin, x))
     except Refusal:
         raise

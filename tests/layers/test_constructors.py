@@ -59,3 +59,13 @@ def test_sac_keeps_the_function_of_a_plain_convs_checkpoint():
     assert error(block(x), conv(x)) < 1e-5
     block.load_state_dict(block.state_dict())
     assert error(block(x), conv(x)) < 1e-5
+
+
+def test_layer_whose_part_was_replaced_runs_that_part():
+    class Negated(nn.Conv2d):
+        def forward(self, x):
+            return -super().forward(x)
+
+    block, x = layers.CBAM(16), torch.randn(2, 16, 5, 5)
+    block.spatial_attention["conv"] = Negated(2, 1, 7, padding=3)
+    assert error(block(x), agrikern.restore(block)(x)) == 0

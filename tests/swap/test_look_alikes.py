@@ -18,6 +18,7 @@ def wired(forward):
     """A block of two Units behind this forward."""
     block = type("Wired", (nn.Module,), {"forward": forward})()
     block.a, block.b, block.relu = host.Unit(4, 4), host.Unit(4, 4, 3), nn.ReLU(inplace=True)
+    block.calls = 0
     return randomized(block).eval()
 
 
@@ -29,6 +30,11 @@ def overwrites_its_input(self, x):
 def keeps_a_feature(self, x):
     FEATURES.append(y := self.a(x))
     return self.b(y)
+
+
+def counts_its_calls(self, x):
+    self.calls += 1
+    return self.a(x) if self.calls < 100 else self.b(x)
 
 
 def drops_a_result(self, x):
@@ -54,6 +60,7 @@ def shares_a_result(self, x):
         (lambda self, x: self.a(x) if random.random() < 2 else x, "draws random numbers"),
         (overwrites_its_input, "in place"),
         (keeps_a_feature, "stores a tensor"),
+        (counts_its_calls, "changes `calls`"),
         (drops_a_result, "share or drop"),
         (shares_a_result, "share or drop"),
     ],

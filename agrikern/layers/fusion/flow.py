@@ -40,6 +40,16 @@ def check_unobserved(block: nn.Module) -> None:
             check_unobserved(child)
 
 
+def check_stock(block: nn.Module) -> None:
+    """For a layer of ours that reads its descendants' weights: none may be replaced or watched."""
+    for child in block._modules.values():
+        if child is not None:
+            known = getattr(nn, type(child).__name__, type(None))
+            if not is_stock(child, known):
+                raise Refusal(f"its {type(child).__name__} has hooks or a forward of its own")
+            check_stock(child)
+
+
 def is_stock(module: Any, kind: type) -> bool:
     """Whether a module is exactly this torch.nn class, so that a kernel may stand in for it."""
     return type(module) is kind and not is_observed(module) and "forward" not in module.__dict__
