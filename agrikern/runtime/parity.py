@@ -169,7 +169,9 @@ def _sample(module: nn.Module, inputs: Sequence[Any], setting: Setting, seed: in
     module, inputs = setting.module(module), setting.inputs(inputs, channels_last=False)
     # A small case's reference owes nothing to the card. A large one's would take minutes off it.
     is_small = sum(x.numel() for x in float_tensors(inputs)) < SMALL_CASE
-    exact = Setting(torch.device("cpu") if is_small else setting.device, torch.float64, setting.mode)
+    exact = Setting(
+        torch.device("cpu") if is_small else setting.device, torch.float64, setting.mode
+    )
     margin = max(FLOOR, torch.finfo(setting.dtype).eps)
 
     def run_exact(upstream: list[Tensor] | None, mode: AbstractContextManager[Any]) -> Results:

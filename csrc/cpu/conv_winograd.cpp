@@ -47,19 +47,24 @@ void transform_output(const Conv& conv, const Epilogue<Act>& epilogue, Tile tile
   }
 }
 
+// The output transform magnifies the sums' rounding, which grows with the length of each chain of
+// additions. In parts of this many channels, SAC's gradients have 0.6 times the error at 256.
+constexpr Index kSumDepth = 64;
+
 // The transformed filter is four times the filter. Where many blocks of tiles use it and it fits in
 // L3, it is made once and shared. Otherwise each task makes its own, a chunk at a time in L2, and
 // takes more tiles to repay that.
 struct Plan {
-  static constexpr Index kSharedBytes = 16 << 20, kSharedTiles = 30, kOwnTiles = 60;
+  static constexpr Index kSharedBytes = 16 << 20, kOwnTiles = 60;
 
   bool shared;
   Index max_tiles, chunk, slab;  // tiles per block, input channels per GEMM, panels per output pass
 
-  Plan(const Conv& conv, Index tiles) {
+  Plan(const Conv& conv, Index tiles, int points) {
     const Index channels = conv.filter.in_channels, channel_bytes = kFilterPlanes * kPanel * 4;
     shared = tiles > kOwnTiles && conv.panels() * channels * channel_bytes <= kSharedBytes;
-    max_tiles = shared ? kSharedTiles : kOwnTiles;
+    // Stride 2 has 81 points to a tile, so fewer tiles keep a block near the size of L2.
+    max_tiles = !shared ? kOwnTiles : (points > kFilterPlanes ? 3 : 5) * kTileRows;
     const Index chunks = shared ? 1 : ceil_div(channels * channel_bytes, machine.l2_bytes * 5 / 8);
     chunk = ceil_div(channels, chunks);
     slab = shared ? kSlabChannels / kPanel : 1;
@@ -72,7 +77,7 @@ void run(Team& team, const Conv& conv) {
   const Map& out = conv.out;
   const Index channels = conv.filter.in_channels, row = round_up(channels, kLanes);
   const Tiling<F> tiling(out, conv.geometry.dilation);
-  const Plan plan(conv, tiling.size());
+  const Plan plan(conv, tiling.size(), n * n);
   const Grid grid(tiling.size(), plan.max_tiles, conv.panels(), team.threads);
 
   const Index sum_row = plan.slab * kPanel, sum_pitch = plane_pitch(grid.block_rows() * sum_row);
@@ -102,8 +107,12 @@ void run(Team& team, const Conv& conv) {
           const Columns a{input[point] + first, row, depth};
           const float* next = panel + 1 < end_panel ? weights(panel + 1, point)
                                                     : weights(first_panel, (point + 1) % (n * n));
-          multiply({&a, 1, weights(panel, point), sum[point] + (panel - first_panel) * kPanel,
-                    sum_row, rows, conv.columns(panel), first > 0, next, depth * kPanel});
+          for (Index k = 0; k < depth; k += kSumDepth) {
+            const Columns part{a.data + k, row, std::min(kSumDepth, depth - k)};
+            multiply({&part, 1, weights(panel, point) + k * kPanel,
+                      sum[point] + (panel - first_panel) * kPanel, sum_row, rows,
+                      conv.columns(panel), first + k > 0, next + k * kPanel, part.depth * kPanel});
+          }
         }
     }
   };

@@ -75,9 +75,14 @@ void for_each_line(Team& team, const Qkv& in, Body body) {
   team.run(v.batch * v.height, [&](Index row, Index worker) {
     body(Line{row * v.width, 1, v.width, false, panels[worker], spare[worker]});
   });
-  team.run(v.batch * v.width, [&](Index column, Index worker) {
-    body(Line{column / v.width * v.area() + column % v.width, v.width, v.height, true,
-              panels[worker], spare[worker]});
+  // Neighbouring columns share pages and prefetched lines, so a task takes a run of them.
+  const Index columns = v.batch * v.width,
+              tasks = std::min(columns, std::max<Index>(columns / 5, 4 * team.threads));
+  team.run(tasks, [&](Index task, Index worker) {
+    const Range run(columns, tasks, task);
+    for (Index i = run.begin; i < run.end; ++i)
+      body(Line{i / v.width * v.area() + i % v.width, v.width, v.height, true, panels[worker],
+                spare[worker]});
   });
 }
 

@@ -15,7 +15,7 @@ from agrikern.swap.probe import prove
 
 OPERATIONS = """
     _adaptive_avg_pool2d add as_strided avg_pool2d convolution div empty leaky_relu mean mul
-    native_batch_norm reflection_pad2d relu rsqrt rsub silu sqrt std sub var var_mean
+    native_batch_norm reflection_pad2d relu rsqrt rsub silu sqrt std sub var var_mean zeros
 """
 
 
