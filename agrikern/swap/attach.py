@@ -4,7 +4,6 @@ The forward methods of a block's class are wrapped, and an instance opts in with
 survives the hosts' `fuse()`, deep copies, DataParallel and pickling.
 """
 
-import inspect
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -37,15 +36,8 @@ def entry_method(block: nn.Module) -> Any:
 
 def describe(block: nn.Module) -> Step:
     """The block's fused forward, whether or not it is switched on. Raises Refusal for none."""
-    method = entry_method(block)
-    function = getattr(method, "__func__", None)
-    if not isinstance(function, FunctionType) or method.__self__ is not block:
-        raise Refusal("its forward was replaced on the instance")
-    if not any(
-        inspect.unwrap(function) in map(inspect.unwrap, _methods(cls).values())
-        for cls in type(block).__mro__
-    ):
-        raise Refusal("its forward is not a method of a class outside torch")
+    if (function := _class_method(block, entry_method(block))) is None:
+        raise Refusal("its forward is PyTorch's own, or was replaced on the instance")
     step = (binder_of(function) or partial(recognize.bind, method=function))(block)
     if not any(
         part.kind or (isinstance(part, Child) and getattr(part.module, FLAG, False))
@@ -67,18 +59,27 @@ def _methods(cls: type) -> dict[str, FunctionType]:
     }
 
 
+def _class_method(block: nn.Module, bound: Any) -> FunctionType | None:
+    """What the block's class now holds for a method that is bound to the block."""
+    if not isinstance(bound, MethodType) or bound.__self__ is not block:
+        return None
+    methods = (method for cls in type(block).__mro__ for method in _methods(cls).values())
+    return next(
+        (m for m in methods if bound.__func__ in (m, binder_of(m) and vars(m)["plain"])), None
+    )
+
+
 def _wrap(block: nn.Module) -> None:
     current = entry_method(block).__name__
     for cls in type(block).__mro__:
         for name, method in _methods(cls).items():
-            wanted = name == current or not loop.layers_of(block)
-            if wanted and binder_of(method) is None:
+            if binder_of(method) is None and (name == current or not loop.layers_of(block)):
                 if not hasattr(cls, FLAG):
                     setattr(cls, FLAG, False)
                 setattr(cls, name, fused(partial(recognize.bind, method=method))(method))
-            bound = block.__dict__.get("forward")
-            if isinstance(bound, MethodType) and bound.__func__ is method:
-                block.__dict__["forward"] = MethodType(vars(cls)[name], block)
+    # A fused instance holds the method as it was when `fuse()` ran, which may be unwrapped.
+    if wrapped := _class_method(block, block.__dict__.get("forward")):
+        block.__dict__["forward"] = MethodType(wrapped, block)
 
 
 def accelerate(model: M) -> M:

@@ -252,3 +252,16 @@ def test_first_call_under_inference_mode_does_not_break_training(model, image):
 def test_not_a_module():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
         agrikern.accelerate({})
+
+
+def test_model_fused_before_its_classes_were_ever_wrapped():
+    code = """
+import torch, agrikern
+from tests.support import kernels_run
+from tests.swap import host
+model = host.Model().eval().fuse()
+for fast in (agrikern.freeze(model), agrikern.accelerate(model)):
+    with kernels_run() as ran:
+        fast(torch.rand(1, 3, 32, 32))
+    print(ran.count("conv"))"""
+    assert run_python("-c", code).split() == [str(CONVS)] * 2

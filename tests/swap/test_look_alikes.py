@@ -1,6 +1,7 @@
 """A block that is not proven equal is left alone, with a reason, and keeps its result."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -131,3 +132,14 @@ def test_edited_layer_loop(image):
     model = agrikern.accelerate(Fork())
     assert "does not follow" in agrikern.explain(model).skipped[""]
     assert model(image).shape == (2, 24, 5, 7)
+
+
+def test_decorator_added_around_a_wrapped_forward_still_runs():
+    class Outer(agrikern.layers.Conv):
+        @functools.wraps(agrikern.layers.Conv.forward)
+        def forward(self, x):
+            return -super().forward(x)
+
+    stage, x = agrikern.layers.C3(8, 8).eval(), torch.randn(1, 8, 5, 5)
+    stage.cv2 = Outer(8, 4).eval()
+    assert error(stage(x), agrikern.restore(copy.deepcopy(stage))(x)) < 1e-5

@@ -43,7 +43,7 @@ def fused(binder: Binder) -> Callable[[Method], Method]:
                     return run(step, self, args[0], lambda: plain(self, *args, **kwargs))
             return plain(self, *args, **kwargs)
 
-        forward.binder = binder  # type: ignore[attr-defined]
+        forward.__dict__.update(binder=binder, plain=plain, wrapper=forward)
         return cast(Method, forward)
 
     return decorate
@@ -58,7 +58,9 @@ def run(step: Step, block: nn.Module, x: Any, otherwise: Callable[[], Any]) -> A
 
 
 def binder_of(method: Any) -> Binder | None:
-    return getattr(method, "binder", None)
+    """Not for a user's decorator around our wrapper, though `functools.wraps` copies the fields."""
+    function: Any = getattr(method, "__func__", method)
+    return function.binder if getattr(function, "wrapper", None) is function else None
 
 
 def step_of(block: nn.Module) -> Step | None:
