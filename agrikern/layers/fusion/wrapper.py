@@ -59,8 +59,12 @@ def run(step: Step, block: nn.Module, x: Any, otherwise: Callable[[], Any]) -> A
 
 def binder_of(method: Any) -> Binder | None:
     """Not for a user's decorator around our wrapper, though `functools.wraps` copies the fields."""
-    function: Any = getattr(method, "__func__", method)
-    return function.binder if getattr(function, "wrapper", None) is function else None
+    function = getattr(method, "__func__", method)
+    return (
+        getattr(function, "binder", None)
+        if getattr(function, "wrapper", None) is function
+        else None
+    )
 
 
 def step_of(block: nn.Module) -> Step | None:
