@@ -54,6 +54,12 @@ def image_block(area, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def coarse_pixel(p, width):
+    """Where pixel p reads an upsampled source. The height is even, so rows halve across images."""
+    return p // width // 2 * (width // 2) + p % width // 2
+
+
+@triton.jit
 def load_tile(x, stride, p, c, mask):
     """[pixels, channels] in fp32, with zero where masked."""
     return tl.load(x + p[:, None] * stride + c[None, :], mask, other=0.0).to(tl.float32)

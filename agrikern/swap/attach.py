@@ -1,7 +1,7 @@
 """`accelerate` and `restore`.
 
 The forward methods of a block's class are wrapped, and an instance opts in with a plain flag. That
-survives the hosts' `fuse()`, deep copies, DataParallel and pickling.
+survives the hosts' `fuse()`, deep copies and pickling.
 """
 
 from functools import partial

@@ -33,7 +33,7 @@ def _setting(value: Any) -> Any:
         return value
     if type(value) in (list, tuple):
         return tuple(map(_setting, value))
-    value = getattr(value, "__func__", value) if isinstance(value, MethodType) else value
+    value = value.__func__ if isinstance(value, MethodType) else value
     return value if isinstance(value, FunctionType | BuiltinFunctionType) else type(value)
 
 

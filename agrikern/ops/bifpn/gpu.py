@@ -13,6 +13,7 @@ from agrikern.ops.triton_common import (
     activate,
     activation_gradient,
     block_range,
+    coarse_pixel,
     load_tile,
     store_tile,
 )
@@ -59,7 +60,7 @@ def forward_kernel(sources, strides, weights, out, pixels, width, channels,
                    UPSAMPLED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
-    coarse = p // width // 2 * (width // 2) + p % width // 2
+    coarse = coarse_pixel(p, width)
     total = mix(sources, strides, load_shares(weights, eps, len(sources), NORMALIZATION), p, coarse, c, mask, UPSAMPLED)
     store_tile(out, channels, p, c, mask, activate(total, slope, ACT))
 

@@ -12,6 +12,7 @@ from agrikern.ops.conv.arguments import Filter, Geometry, Source, output_shape
 from agrikern.ops.conv.gradients import pytorch_gradients
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.triton_common import (
+    coarse_pixel,
     epilogue_args,
     finish_tile,
     load_norm,
@@ -40,8 +41,7 @@ def pointwise_kernel(sources, strides, depths, filter_, filter_stride,
     columns = filter_ + c[None, :] * filter_stride + k[:, None]
     z = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for i in tl.static_range(len(sources)):
-        # The height is even, so halving the row index across images is right.
-        read = p // width // 2 * (width // 2) + p % width // 2 if UPSAMPLED >> i & 1 else p
+        read = coarse_pixel(p, width) if UPSAMPLED >> i & 1 else p
         rows = sources[i] + read[:, None] * strides[i] + k[None, :]
         for first in range(0, depths[i], BLOCK_K):
             inside = first + k < depths[i]
