@@ -2,7 +2,7 @@ import ast
 
 from tests.support import ROOT
 
-ORDER = ["runtime", "ops", "layers", "swap", "models", "testing", "timing", "cli"]
+ORDER = ["runtime", "ops", "layers", "swap", "models", "testing", "timing", "detect", "cli"]
 
 
 def test_imports_go_one_way():

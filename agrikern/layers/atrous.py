@@ -45,7 +45,8 @@ class SAC(Layer):
         self.stride, self.padding, self.dilation, self.groups = Geometry.of(
             stride, padding, dilation, groups
         )
-        self.weight, self.bias = conv.weight, conv.bias
+        self.weight, self.bias = conv.weight, conv.requires_grad_(False).bias
+        self.weight.requires_grad_()
         self.weight_diff = nn.Parameter(torch.zeros_like(conv.weight))
         self.register_buffer("weight_gamma", torch.ones(out_channels, 1, 1, 1))
         self.register_buffer("weight_beta", torch.zeros(out_channels, 1, 1, 1))

@@ -1,4 +1,4 @@
-"""CBAM, SE and criss-cross attention."""
+"""CBAM, SE, NAM, SimAM and criss-cross attention."""
 
 from typing import Any
 
@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from agrikern.layers.fusion import Layer, Step, fused
-from agrikern.layers.fusion.attention import CrissCross, Gates
+from agrikern.layers.conv import Conv
+from agrikern.layers.fusion import Layer, Refusal, Step, chain, fused
+from agrikern.layers.fusion.attention import CrissCross, Gates, Nam, SimAttention
 from agrikern.layers.fusion.flow import check_stock
-from agrikern.ops import ChannelGate, SpatialGate
+from agrikern.ops import ChannelGate, Norm, SpatialGate
 from agrikern.ops.criss_cross import reference
+from agrikern.ops.nam.reference import shares
+from agrikern.ops.simam.reference import simam
 
 
 def _reduced(block: str, channels: int, reduction: int) -> int:
@@ -87,6 +90,60 @@ class SE(Layer):
     @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         return x * self.fc["2"](F.relu(self.fc["0"](x.mean((2, 3))))).sigmoid()[:, :, None, None]
+
+
+class NAM(Layer):
+    """x · σ(w ⊙ BN(x)), where w is each channel's share of the sizes of BN's own scales.
+
+    That channel half is all that NAM's authors released. `spatial` adds a second gate, from one
+    mean and variance over all channels and pixels, which suits any map size.
+    """
+
+    def __init__(self, channels: int, spatial: bool = False) -> None:
+        super().__init__()
+        self.bn2 = nn.BatchNorm2d(channels)
+        self.spatial_bn = nn.BatchNorm2d(1) if spatial else None
+
+    def _step(self) -> Step:
+        check_stock(self)
+        if any(type(bn) is not nn.BatchNorm2d for bn in self.children()):
+            raise Refusal("its norm is no plain BatchNorm2d")
+        return chain(*(Nam(Norm.of(bn)) for bn in (self.bn2, self.spatial_bn) if bn))
+
+    @fused(_step)
+    def forward(self, x: Tensor) -> Tensor:
+        u = self.bn2(x)
+        x = x * torch.sigmoid(u * shares(self.bn2.weight).to(u.dtype)[:, None, None])
+        if self.spatial_bn is None:
+            return x
+        return x * torch.sigmoid(
+            self.spatial_bn(x.flatten(1, 2)[:, None]).view(x.shape)
+            * shares(self.spatial_bn.weight).to(u.dtype)
+        )
+
+
+class CNAM(Conv):
+    """A Conv and then NAM. It has the Conv's arguments and keys, so a Conv's weights carry over."""
+
+    def __init__(self, in_channels: int, out_channels: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(in_channels, out_channels, *args, **kwargs)
+        self.nam = NAM(out_channels)
+
+    @fused(lambda self: chain(self.conv, self.bn, self.act, self.nam))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.nam(self.act(self.bn(self.conv(x))))
+
+
+class SimAM(Layer):
+    """Gates each value by how far it lies from its plane's mean. It has no parameters."""
+
+    def __init__(self, channels: int | None = None, e_lambda: float = 1e-4) -> None:
+        super().__init__()
+        self.e_lambda = e_lambda
+
+    @fused(lambda self: SimAttention(self.e_lambda))
+    def forward(self, x: Tensor) -> Tensor:
+        return simam(x, self.e_lambda)
 
 
 class CrissCrossAttention(Layer):

@@ -105,3 +105,47 @@ for level, (c, side) in PYRAMID.items():
             timed=True,
         ),
     ]
+
+
+class _Series(Layer):
+    """Rows that follow each other in a detector."""
+
+    def __init__(self, *rows: nn.Module) -> None:
+        super().__init__()
+        self.rows = nn.Sequential(*rows)
+
+    @fused(lambda self: chain(self.rows))
+    def forward(self, x: Tensor) -> Tensor:
+        return self.rows(x)
+
+
+def _evc(channels: int) -> nn.Module:
+    return _Series(nn.Upsample(scale_factor=2), layers.EVCBlock(channels))
+
+
+def _bot3(channels: int) -> nn.Module:
+    return layers.BoT3(channels, channels, position="relative")
+
+
+CASES += [
+    Case("sim-sppf", partial(layers.SimSPPF, 18, 24), [(2, 18, 7, 6)]),
+    Case("simam", layers.SimAM, [(2, 17, 5, 9)]),
+    Case("nam-both-halves", partial(layers.NAM, 7, True), [(2, 7, 5, 9)]),
+    Case("cnam", partial(layers.CNAM, 37, 37), [(2, 37, 6, 5)]),
+    Case("bot3", partial(layers.BoT3, 20, 40), [(2, 20, 5, 7)]),
+    Case("mhsa-relative", partial(layers.MHSA, 36, 4, 6, 3, "relative"), [(2, 36, 7, 5)]),
+    Case("gnconv", partial(layers.GnConv, 20, 3, 1 / 3), [(2, 20, 9, 6)]),
+    Case("c3hb", partial(layers.C3HB, 20, 32), [(2, 20, 5, 8)]),
+    Case("evc", partial(layers.EVCBlock, 12), [(2, 12, 5, 7)]),
+    Case("evc-upsampled", partial(_evc, 20), [(2, 20, 3, 4)]),
+    Case("sim-sppf-p5", partial(layers.SimSPPF, 512, 512), [(4, 512, 20, 20)], timed=True),
+    Case("bot3-p5", partial(_bot3, 512), [(4, 512, 20, 20)], timed=True),
+    Case("evc-p4", partial(_evc, 256), [(4, 256, 20, 20)], timed=True),
+]
+for level, (c, side) in PYRAMID.items():
+    shapes = [(4, c, side, side)]
+    CASES += [
+        Case(f"simam-{level}", layers.SimAM, shapes, timed=True),
+        Case(f"nam-{level}", partial(layers.NAM, c), shapes, timed=True),
+        Case(f"c3hb-{level}", partial(layers.C3HB, c, c), shapes, timed=True),
+    ]

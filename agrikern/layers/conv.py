@@ -85,6 +85,20 @@ class Conv(Layer):
             self.bn = nn.Identity()
 
 
+class SimConv(Conv):
+    """A Conv with ReLU."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size = 1,
+        stride: Size = 1,
+        groups: int = 1,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, None, groups, 1, nn.ReLU())
+
+
 class RepConv(Layer):
     """act(BN(3×3 x) + BN(1×1 x) + BN(x)), or one 3×3 conv once deployed.
 

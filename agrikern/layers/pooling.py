@@ -54,6 +54,14 @@ class SPPF(Layer):
         return self.cv2(torch.cat(levels, 1))
 
 
+class SimSPPF(SPPF):
+    """SPPF with ReLU."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 5) -> None:
+        super().__init__(in_channels, out_channels, kernel_size)
+        self.cv1.act, self.cv2.act = nn.ReLU(), nn.ReLU()
+
+
 class SPPCSPC(Layer):
     """YOLOv7's pyramid inside a cross-stage block.
 

@@ -86,6 +86,11 @@ def _cbam(channels: int, *options: int) -> nn.Module:
     return layers.CBAM(channels, channels, *options)
 
 
+def _evc(channels: int, *_: int) -> nn.Module:
+    """Forks write the width twice, and then two arguments that have no effect."""
+    return layers.EVCBlock(channels)
+
+
 def weighted_add(cls: Callable[..., nn.Module]) -> Maker:
     """Forks write [input width, output width] unscaled. One width is scaled, and none keeps it."""
 
@@ -117,6 +122,19 @@ BLOCKS: dict[str, Maker] = {
     "BiFPN_Concat2": verbatim(layers.BiFPN_Concat2),
     "BiFPN_Concat3": verbatim(layers.BiFPN_Concat3),
     "C3Ghost": stage(layers.C3Ghost),
+    "SimConv": conv_like(layers.SimConv),
+    "SimSPPF": conv_like(layers.SimSPPF),
+    "BottleneckTransformer": conv_like(layers.BottleneckTransformer),
+    "MHSA": same_width(layers.MHSA),
+    "BoT3": stage(layers.BoT3),
+    "GnConv": same_width(layers.GnConv),
+    "gnconv": same_width(layers.GnConv),
+    "HorBlock": same_width(layers.HorBlock),
+    "C3HB": stage(layers.C3HB),
+    "NAM": same_width(layers.NAM),
+    "CNAM": conv_like(layers.CNAM),
+    "SimAM": same_width(layers.SimAM),
+    "EVCBlock": same_width(_evc),
     "C3": stage(layers.C3),
     "SPPCSPC": stage(layers.SPPCSPC),
     "Concat": verbatim(layers.Concat),
@@ -126,6 +144,7 @@ BLOCKS: dict[str, Maker] = {
     "IDetect": head(layers.IDetect),
     "nn.Conv2d": conv_like(nn.Conv2d),
     "nn.BatchNorm2d": lambda _, __, inputs: nn.BatchNorm2d(inputs.channels[0]),
+    "nn.Identity": verbatim(nn.Identity),
     "nn.MaxPool2d": verbatim(nn.MaxPool2d),
     "nn.Upsample": verbatim(nn.Upsample),
     "nn.ZeroPad2d": verbatim(nn.ZeroPad2d),

@@ -5,8 +5,8 @@ from functools import partial
 from agrikern.models.catalog import create
 from agrikern.runtime.case import Case
 
-CHECKED = ("yolov5s", "yolov7", "yolov7-tiny", "yolov5s-obstacle")
-TIMED = ("yolov5s", "yolov7", "yolov5s-obstacle")
+TIMED = ("yolov5s", "yolov7", "yolov5s-obstacle", "yolov5s-leaf", "yolov5s-flower", "yolov7-wheat")
+CHECKED = (*TIMED, "yolov7-tiny")
 
 CASES = [Case(name, partial(create, name), [(2, 3, 96, 128)]) for name in CHECKED]
 CASES += [

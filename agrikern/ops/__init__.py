@@ -4,17 +4,23 @@ from agrikern.ops.activation import Activation
 from agrikern.ops.atrous import switchable_atrous_conv
 from agrikern.ops.atrous.arguments import Atrous, Pointwise
 from agrikern.ops.bifpn import weighted_sum
+from agrikern.ops.box_loss import ciou_loss, siou_loss
 from agrikern.ops.conv import conv_bn_act, pack_filter
 from agrikern.ops.conv.arguments import Source
 from agrikern.ops.criss_cross import criss_cross_attention
 from agrikern.ops.decode import decode_boxes
 from agrikern.ops.depthwise import depthwise_bn_act
+from agrikern.ops.depthwise.gated import gated_depthwise
+from agrikern.ops.encoding import soft_encoding
+from agrikern.ops.focal import focal_loss
 from agrikern.ops.gates import cbam
 from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.max_pool import max_pool_2x2
+from agrikern.ops.nam import nam
 from agrikern.ops.norm import Norm
 from agrikern.ops.norm_act import batch_norm_act
 from agrikern.ops.pyramid import pyramid_pool
+from agrikern.ops.simam import simam
 
 __all__ = [
     "Activation",
@@ -26,13 +32,20 @@ __all__ = [
     "SpatialGate",
     "batch_norm_act",
     "cbam",
+    "ciou_loss",
     "conv_bn_act",
     "criss_cross_attention",
     "decode_boxes",
     "depthwise_bn_act",
+    "focal_loss",
+    "gated_depthwise",
     "max_pool_2x2",
+    "nam",
     "pack_filter",
     "pyramid_pool",
+    "simam",
+    "siou_loss",
+    "soft_encoding",
     "switchable_atrous_conv",
     "weighted_sum",
 ]

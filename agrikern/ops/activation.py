@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-KINDS = ("none", "silu", "relu", "leaky_relu")  # kernels know a kind by its position
+KINDS = ("none", "silu", "relu", "leaky_relu", "gelu")  # kernels know a kind by its position
 
 
 class Activation(NamedTuple):
@@ -28,6 +28,8 @@ class Activation(NamedTuple):
             return F.silu(x)
         if self.kind == "relu":
             return F.relu(x)
+        if self.kind == "gelu":
+            return F.gelu(x)
         return F.leaky_relu(x, self.slope) if self.kind == "leaky_relu" else x
 
 

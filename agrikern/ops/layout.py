@@ -7,7 +7,7 @@ from torch import Tensor
 
 from agrikern.runtime import native
 from agrikern.runtime.backend import KernelError, needs_graph, needs_reference, side_for
-from agrikern.runtime.maps import new_map, pixel_stride, with_huge_pages
+from agrikern.runtime.maps import is_channels_last, new_map, pixel_stride, with_huge_pages
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -32,6 +32,11 @@ def in_layout(x: Tensor, keep_channels_last: bool) -> Tensor:
     if pixel_stride(x) is not None and _has_kernel(x):
         return _Transpose.apply(x) if needs_graph(x) else _transpose(x)
     return x.contiguous()
+
+
+def like_layout(y: Tensor, x: Tensor) -> Tensor:
+    """For plain code: a channels-last y in the layout of x. A tracer picks its own layouts."""
+    return y if needs_reference(x) or is_channels_last(x) else y.contiguous()
 
 
 def _has_kernel(x: Tensor) -> bool:

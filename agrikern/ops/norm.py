@@ -76,6 +76,10 @@ class Epilogue(NamedTuple):
     bias: Tensor | None = None
     eps: float = 0.0
     activation: Activation = IDENTITY
+    gate: Tensor | None = (
+        None  # NAM's, [3, C] in fp32: y becomes y · σ((y − row 0) · row 1 + row 2)
+    )
+    multiplies: bool = False  # by the residual, as gnconv does; in the depthwise kernels only
 
     @property
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:

@@ -1,6 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
 """Device functions that the Triton kernels share: tiles of a map, and the epilogue."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -8,17 +9,26 @@ import triton.language as tl
 from torch import Tensor
 
 from agrikern.ops.activation import KINDS
+from agrikern.ops.conv.arguments import Source
 from agrikern.ops.norm import Epilogue
 from agrikern.runtime.maps import pixel_stride
 
 SILU = tl.constexpr(KINDS.index("silu"))
 RELU = tl.constexpr(KINDS.index("relu"))
 LEAKY_RELU = tl.constexpr(KINDS.index("leaky_relu"))
+GELU = tl.constexpr(KINDS.index("gelu"))
 
 
 def map_args(x: Tensor | None) -> tuple[Tensor | None, int | None]:
     """A map as kernels take it: its pointer and its pixel stride."""
     return (None, 0) if x is None else (x, pixel_stride(x))
+
+
+def source_args(sources: Sequence[Source]) -> tuple[tuple[Tensor, ...], tuple[Any, ...], int]:
+    """The sources' pointers and pixel strides, and a bit for each that is upsampled."""
+    maps = tuple(source.tensor for source in sources)
+    upsampled = sum(source.upsample << i for i, source in enumerate(sources))
+    return maps, tuple(map(pixel_stride, maps)), upsampled
 
 
 def contiguous(parameter: Tensor | None) -> Tensor | None:
@@ -89,6 +99,11 @@ def load_norm(mean, var, weight, bias, eps, c, channels):
 
 
 @triton.jit
+def normal_cdf(u):
+    return 0.5 + 0.5 * tl.erf(u * 0.70710678)
+
+
+@triton.jit
 def activate(u, slope, ACT: tl.constexpr):
     if ACT == SILU:
         u = u * tl.sigmoid(u)
@@ -96,6 +111,8 @@ def activate(u, slope, ACT: tl.constexpr):
         u = tl.where(u < 0, 0.0, u)  # tl.maximum would drop a NaN
     elif ACT == LEAKY_RELU:
         u = tl.where(u > 0, u, u * slope)
+    elif ACT == GELU:
+        u *= normal_cdf(u)
     return u
 
 
@@ -108,6 +125,8 @@ def activation_gradient(u, g, slope, ACT: tl.constexpr):
         g = tl.where(u <= 0, 0.0, g)
     elif ACT == LEAKY_RELU:
         g = tl.where(u > 0, g, g * slope)
+    elif ACT == GELU:
+        g *= normal_cdf(u) + u * tl.exp(-0.5 * u * u) * 0.39894228
     return g
 
 
@@ -118,4 +137,15 @@ def finish_tile(z, norm, slope, ACT: tl.constexpr, residual, residual_stride, p,
     y = activate((z - center) * (rstd * gain) + shift, slope, ACT)
     if residual is not None:
         y += load_tile(residual, residual_stride, p, c, mask)
+    return y
+
+
+@triton.jit
+def gate_tile(y, gate, c, channels):
+    """NAM's y · σ((y − center) · scale + shift), from the three rows of `gate`."""
+    if gate is not None:
+        u = (y - load_vector(gate, c, channels, 0.0)) * load_vector(
+            gate + channels, c, channels, 0.0
+        )
+        y *= tl.sigmoid(u + load_vector(gate + 2 * channels, c, channels, 0.0))
     return y

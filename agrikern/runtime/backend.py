@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -128,3 +128,11 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     device = tensor.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """For matmuls on this tensor's device that must keep their operands' precision."""
+    active = torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(
+        tensor.device.type
+    )
+    return torch.autocast(tensor.device.type, enabled=False) if active else nullcontext()

@@ -54,13 +54,17 @@ def with_huge_pages(x: Tensor) -> Tensor:
     return x
 
 
-def check_map(name: str, x: object) -> None:
+def check_floating(name: str, x: object) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.ndim != 4:
-        raise ValueError(f"{name} must have 4 dimensions, got shape {tuple(x.shape)}")
     if not x.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, got {x.dtype}")
+    return x
+
+
+def check_map(name: str, x: object) -> None:
+    if (tensor := check_floating(name, x)).ndim != 4:
+        raise ValueError(f"{name} must have 4 dimensions, got shape {tuple(tensor.shape)}")
 
 
 def check_tensor(
@@ -95,3 +99,13 @@ def matmul_dtypes(x: Tensor) -> tuple[torch.dtype, tuple[torch.dtype, ...]]:
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype is dtype else x.to(dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In fp32 at least."""
+    return cast(x, torch.promote_types(x.dtype, torch.float32))
+
+
+def pixel_rows(x: Tensor) -> Tensor:
+    """A channels-last map as a view of shape [B, H·W, C]."""
+    return x.permute(0, 2, 3, 1).flatten(1, 2)

@@ -15,6 +15,7 @@ from agrikern.runtime.case import Case
 from agrikern.runtime.triton_launch import is_ampere_or_newer
 
 GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOATING = (*GPU_DTYPES, torch.float64)
 
 
 class Choice(NamedTuple):

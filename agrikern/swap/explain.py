@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from agrikern.layers.fusion import Feature, Refusal, Step
 from agrikern.layers.fusion.flow import is_observed
@@ -87,7 +87,7 @@ class _Recorded(Step):
     step: Step
     ran: list[str]
 
-    def _record(self, method: Any, *features: Feature | None) -> Any:
+    def _record(self, method: Any, *features: Any) -> Any:
         with record_choices() as choices:
             result = method(*features)
         self.ran.extend(map(str, choices))
@@ -101,6 +101,16 @@ class _Recorded(Step):
 
     def beside(self, x: Feature, residual: Feature | None) -> Feature | None:
         return self._record(self.step.beside, x, residual)
+
+    def then(self, x: Feature, following: Step) -> Feature:
+        return self._record(self.step.then, x, following)
+
+    @property
+    def is_gate(self) -> bool:
+        return self.step.is_gate
+
+    def gate(self) -> Tensor | None:
+        return self.step.gate()
 
     @property
     def pays_alone(self) -> bool:  # type: ignore[override]

@@ -9,7 +9,7 @@ from torch import nn
 from agrikern.layers.fusion import Refusal, Step, chain
 from agrikern.layers.fusion.leaves import Child
 from agrikern.layers.fusion.wrapper import FLAG, can_fuse, run
-from agrikern.runtime.op import GPU_DTYPES
+from agrikern.runtime.op import FLOATING
 from agrikern.swap.attach import accelerate, check_model, describe
 
 
@@ -59,7 +59,7 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
     packed once. Later changes to `model` do not reach it.
     """
     check_model(model)
-    if dtype is not None and dtype not in (*GPU_DTYPES, torch.float64):
+    if dtype is not None and dtype not in FLOATING:
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
     if isinstance(model, Frozen):
         _refuse("be frozen again", "freeze the original")

@@ -54,6 +54,32 @@ struct LeakyRelu {
   }
 };
 
+// u · Φ(u), with Φ from Abramowitz and Stegun's 7.1.26: its error is under 3e-7.
+struct Gelu {
+  template <class V>
+  static AGRIKERN_INLINE V bell(V u) {
+    return exp2(u * u * (-0.5f * kLog2E));
+  }
+  template <class V>
+  static AGRIKERN_INLINE V cdf(V u, V bell) {
+    const V t = 1.f / (1.f + abs(u) * 0.231641888f);
+    const V tail =
+        bell * t *
+        polynomial(t, 0.127414796f, -0.142248368f, 0.710706871f, -0.726576014f, 0.530702715f);
+    return each([](Vec u, Vec tail) AGRIKERN_LAMBDA { return u > 0.f ? 1.f - tail : tail; }, u,
+                tail);
+  }
+  template <class V>
+  AGRIKERN_INLINE V operator()(V u) const {
+    return u * cdf(u, bell(u));
+  }
+  template <class V>
+  AGRIKERN_INLINE V backward(V u, V g) const {
+    const V density = bell(u);
+    return g * (cdf(u, density) + u * density * 0.39894228f);
+  }
+};
+
 // Calls body(activation). `kind` is a position in ops.activation.KINDS.
 template <class Body>
 void with_activation(int kind, float slope, Body&& body) {
@@ -61,7 +87,8 @@ void with_activation(int kind, float slope, Body&& body) {
     case 0: return body(Identity{});
     case 1: return body(Silu{});
     case 2: return body(Relu{});
-    default: return body(LeakyRelu{slope});
+    case 3: return body(LeakyRelu{slope});
+    default: return body(Gelu{});
   }
 }
 

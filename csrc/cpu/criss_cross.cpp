@@ -34,9 +34,6 @@ void transpose_square(const Matrix& from, const Matrix& to) {
   });
 }
 
-// e^x, and 0 where the products that follow would be slow denormals.
-AGRIKERN_INLINE Vec weight_of(Vec x) { return x < -60.f ? Vec{} : exp2(x * kLog2E); }
-
 // One row or column, and a worker's scratch for it.
 struct Line {
   Index first, step, length;

@@ -16,6 +16,8 @@ struct EpilogueArgs {
   int activation;
   float slope;
   const float* gains;  // one per pixel, for the activation's result
+  const float* gate;   // NAM's [3][C]: the result y becomes y · σ((y − row 0) · row 1 + row 2)
+  bool multiplies;     // by the residual, as gnconv does
 
   float rstd(Index c) const { return var ? 1.f / std::sqrt(var[c] + eps) : 1.f; }
 };
@@ -27,7 +29,8 @@ struct Pixels {
 template <class Act>
 struct Epilogue {
   const float *center, *scale, *shift;  // padded to whole vectors
-  const float* gains;
+  const float *gains, *gate;
+  bool multiplies;
   Act act;
 
   // `count` is that of the load that gave z.
@@ -47,7 +50,8 @@ struct Epilogue {
   __attribute__((noinline)) void apply(const Z* z, Index z_stride, const Map residual,
                                        const Map out, Pixels pixels, Index first,
                                        Index channels) const {
-    const Epilogue local{center + first, scale + first, shift + first, gains, act};
+    const Epilogue local{
+        center + first, scale + first, shift + first, gains, gate, multiplies, act};
     for (Index i = 0, p = pixels.first; i < pixels.count; ++i, p += pixels.step, z += z_stride) {
       const T* add = residual ? residual.at<T>(p) + first : nullptr;
       T* to = out.at<T>(p) + first;
@@ -55,7 +59,14 @@ struct Epilogue {
       for_each_quad(channels, [&](Index c, auto lanes) AGRIKERN_LAMBDA {
         auto y = local.act(local.affine(load(z + c, lanes), c, lanes));
         if (local.gains) y = y * gain;
-        store(to + c, add ? y + load(add + c, lanes) : y, lanes);
+        if (local.gate) {
+          const auto row = [&](int r) AGRIKERN_LAMBDA {
+            return load(local.gate + r * out.channels + first + c, lanes);
+          };
+          y = y * sigmoid((y - row(0)) * row(1) + row(2));
+        }
+        if (add) y = local.multiplies ? y * load(add + c, lanes) : y + load(add + c, lanes);
+        store(to + c, y, lanes);
       });
     }
   }
@@ -74,7 +85,8 @@ void with_epilogue(Team& team, const EpilogueArgs& args, Index channels, Body&& 
     scale[c] = (args.weight ? args.weight[c] : 1.f) * args.rstd(c);
 
   with_activation(args.activation, args.slope, [&](auto act) {
-    body(Epilogue<decltype(act)>{center, scale, shift, args.gains, act});
+    body(
+        Epilogue<decltype(act)>{center, scale, shift, args.gains, args.gate, args.multiplies, act});
   });
 }
 

@@ -13,11 +13,11 @@ void planes_to_map(Team& team, const void* planes, Map out);
 void map_to_planes(Team& team, Map x, void* planes);
 
 // norm_act.cpp. `statistics` is [3, C]: mean, biased and unbiased variance.
-// `sums` is [2, C]: the gradients of γ and β.
+// `sums` is [2, C]: the gradients of γ and β. `gated` is for NAM's z · σ(norm(z)).
 void batch_statistics(Team& team, Map z, float* statistics);
 void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map out);
 void norm_act_backward(Team& team, Map grad, Map z, EpilogueArgs args, bool batch_statistics,
-                       Map grad_z, float* sums);
+                       bool gated, Map grad_z, float* sums);
 
 // conv.cpp
 using Pair = std::array<Index, 2>;  // (y, x)
@@ -159,5 +159,32 @@ void max_pool_backward(Team& team, Map grad, Map x, Map grad_x);
 // first row in a [B, rows_per_image, fields] tensor.
 void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, float stride,
                   void* logits, void* rows, Index rows_per_image);
+
+// simam.cpp. `statistics` is [B][2][C]: each plane's mean, and its unbiased variance plus λ.
+void simam_forward(Team& team, Map x, float lambda, float* statistics, Map out);
+void simam_backward(Team& team, Map grad, Map x, const float* statistics, Map grad_x);
+
+// encoding.cpp. Matrices are [pixel][code]. `distances` comes as x · codeword, and leaves as
+// ‖x − codeword‖². `weights` takes softmax(scale · distance).
+void soft_assign(Team& team, Map x, Index codes, const float* code_norms, const float* scale,
+                 float* distances, float* weights);
+// `products` comes as x · grad, and leaves as the terms of the scale's gradient. `offsets` is
+// [B][code] of codeword · grad. `mixed` is [pixel][2][code]: the weights, and the gradient of the
+// distances. `grad_x` takes 2x times the sum of the latter.
+void soft_assign_backward(Team& team, Map x, Index codes, const float* offsets, const float* scale,
+                          const float* distances, const float* weights, float* products,
+                          float* mixed, Map grad_x);
+
+// box_loss.cpp. Boxes and `slopes`, the loss's gradient in `boxes`, are [count][4]. `kind` is a
+// position in ops.box_loss.reference.KINDS.
+void box_loss(Team& team, const float* boxes, const float* targets, Index count, int kind,
+              float* losses, float* slopes);
+
+// focal.cpp
+struct Focus {
+  float gamma, positive, negative, pos_weight;  // `positive` is α, and `negative` is 1 − α
+};
+void focal_loss(Team& team, const float* logits, const float* targets, Index count, Focus focus,
+                float* losses, float* slopes);
 
 }  // namespace agrikern

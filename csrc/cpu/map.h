@@ -18,6 +18,11 @@ struct Map {
   Index area() const { return height * width; }
   Index pixels() const { return batch * height * width; }
 
+  template <class T>
+  Map image(Index index) const {
+    return {at<T>(index * area()), dtype, 1, channels, height, width, stride};
+  }
+
   template <class T = float>
   T* at(Index pixel) const {
     return static_cast<T*>(data) + pixel * stride;

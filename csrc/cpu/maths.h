@@ -106,9 +106,54 @@ AGRIKERN_INLINE V exp2(V x) {
 
 constexpr float kLog2E = 1.44269504f;
 
+// A softmax's e^x, and 0 where the products that follow would be slow denormals.
+AGRIKERN_INLINE Vec weight_of(Vec x) { return x < -60.f ? Vec{} : exp2(x * kLog2E); }
+
 template <class V>
 AGRIKERN_INLINE V sigmoid(V x) {
   return 1.f / (1.f + exp2(x * -kLog2E));
+}
+
+template <class V>
+AGRIKERN_INLINE V abs(V x) {
+  return each([](Vec v) AGRIKERN_LAMBDA { return (Vec)((Words)v & 0x7fffffff); }, x);
+}
+
+// Horner's rule, from the constant term up.
+template <class V, class... Floats>
+AGRIKERN_INLINE V polynomial(V x, float first, float second, Floats... rest) {
+  if constexpr (sizeof...(rest) == 0)
+    return x * second + first;
+  else
+    return x * polynomial(x, second, rest...) + first;
+}
+
+// ln(1 + x) = 2·atanh(x / (2 + x)) for x in [0, 1], with a relative error under 3e-7.
+template <class V>
+AGRIKERN_INLINE V log1p(V x) {
+  const V s = x / (2.f + x);
+  return s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11, 2.f / 13);
+}
+
+// For a positive normal x, with an error under 3e-7 · max(1, |log₂ x|).
+template <class V>
+AGRIKERN_INLINE V log2(V x) {
+  const auto exponent = [](Vec v) AGRIKERN_LAMBDA {
+    return __builtin_convertvector(((Ints)v >> 23) - 127, Vec);
+  };
+  const auto mantissa = [](Vec v)
+                            AGRIKERN_LAMBDA { return (Vec)(((Words)v & 0x7fffff) | 0x3f800000); };
+  return each(exponent, x) + log1p(each(mantissa, x) - 1.f) * kLog2E;
+}
+
+// With a relative error under 3e-7. The polynomial is a least-squares fit on [0, 1].
+AGRIKERN_INLINE Vec atan(Vec x) {
+  const Vec size = abs(x), t = size > 1.f ? 1.f / size : size;
+  const Vec near =
+      t * polynomial(t * t, 1.f, -0.33333172f, 0.199942006f, -0.142144128f, 0.106788045f,
+                     -0.0757871949f, 0.0435167322f, -0.0165510791f, 0.00296551599f);
+  const Vec angle = size > 1.f ? 1.57079633f - near : near;
+  return x < 0.f ? -angle : angle;
 }
 
 }  // namespace agrikern

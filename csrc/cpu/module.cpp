@@ -43,8 +43,8 @@ using Floats = const float*;
 template <>
 struct Wire<Map> : TupleWire<Map, void*, DType, Index, Index, Index, Index, Index> {};
 template <>
-struct Wire<EpilogueArgs>
-    : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int, float, Floats> {};
+struct Wire<EpilogueArgs> : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int,
+                                      float, Floats, Floats, bool> {};
 template <>
 struct Wire<Filter>
     : TupleWire<Filter, Floats, Index, Index, Index, Index, Index, Index, Index, Index, bool> {};
@@ -65,6 +65,9 @@ template <>
 struct Wire<Qkv> : TupleWire<Qkv, Map, Map, Map> {};
 template <>
 struct Wire<Weighting> : TupleWire<Weighting, Floats, int, float, int, float> {};
+
+template <>
+struct Wire<Focus> : TupleWire<Focus, float, float, float, float> {};
 
 template <class T>
 struct Wire<std::vector<T>> {
@@ -153,6 +156,12 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(max_pool_forward);
   AGRIKERN_BIND(max_pool_backward);
   AGRIKERN_BIND(decode_level);
+  AGRIKERN_BIND(simam_forward);
+  AGRIKERN_BIND(simam_backward);
+  AGRIKERN_BIND(soft_assign);
+  AGRIKERN_BIND(soft_assign_backward);
+  AGRIKERN_BIND(box_loss);
+  AGRIKERN_BIND(focal_loss);
 }
 
 }  // namespace agrikern

@@ -1,41 +1,8 @@
 // Batch normalisation with its activation and residual. Backward recomputes both from z.
-#include "kernels.h"
+#include "reduce.h"
 
 namespace agrikern {
 namespace {
-
-// Sums run in fp32 over a chunk of this many pixels, and in fp64 across chunks.
-constexpr Index kChunk = 32;
-
-// Two sums per channel over all pixels, as [2][padded channels]. For each chunk,
-// add(first pixel, end, channel, count, totals of the channel, pitch) adds to its task's totals,
-// and tasks are added in order, so the result does not depend on timing.
-template <class Add>
-const double* reduce(Team& team, const Map& map, Add add) {
-  const Index pitch = round_up(map.channels, kLanes), pixels = map.pixels();
-  const Index tasks = team.tasks_for(pixels, map.channels);
-  double* totals = team.take<double>(tasks * 2 * pitch);
-  team.run(tasks, [=](Index task, Index) {
-    double* mine = totals + task * 2 * pitch;
-    std::fill_n(mine, 2 * pitch, 0.);
-    const Range range(pixels, tasks, task);
-    for (Index p = range.begin; p < range.end; p += kChunk)
-      for_each_quad(map.channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
-        add(p, std::min(p + kChunk, range.end), c, count, mine + c, pitch);
-      });
-  });
-  for (Index task = 1; task < tasks; ++task)
-    for (Index i = 0; i < 2 * pitch; ++i) totals[i] += totals[task * 2 * pitch + i];
-  return totals;
-}
-
-// A Vec or a Quad, lane by lane.
-template <class V>
-AGRIKERN_INLINE auto lanes_of(const V& v) {
-  std::array<float, sizeof(V) / sizeof(float)> lanes;
-  std::memcpy(lanes.data(), &v, sizeof v);
-  return lanes;
-}
 
 template <class T>
 void statistics_of(Team& team, const Map z, float* statistics) {
@@ -74,7 +41,8 @@ void statistics_of(Team& team, const Map z, float* statistics) {
 // With u the activation's input, g = grad · act′(u) and ẑ = (z − mean) · rstd:
 //   dβ = Σg,  dγ = Σg·ẑ,  dz = γ·rstd·(g − dβ/n − ẑ·dγ/n).
 // The last two terms come from the batch statistics, and vanish with running ones.
-template <class T, class Act>
+// NAM's z · σ(u) has g = grad · z · σ′(u), and adds grad · σ(u) to dz.
+template <class T, bool Gated, class Act>
 void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
               const Epilogue<Act> epilogue, bool batch_statistics, const Map grad_z, float* sums) {
   const Index channels = z.channels, pitch = round_up(channels, kLanes);
@@ -83,26 +51,29 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
   std::fill_n(mean_g, 2 * pitch, 0.f);
 
   // In fp32 the first pass leaves g in grad_z, which spares the second its exponentials.
-  constexpr bool kKeepsG = std::is_same_v<T, float>;
+  constexpr bool kKeepsG = std::is_same_v<T, float> && !Gated;
   const auto read = [=](Index p, Index c, auto count) AGRIKERN_LAMBDA {
     const auto value = load(z.at<T>(p) + c, count);
-    const auto g =
-        epilogue.act.backward(epilogue.affine(value, c, count), load(grad.at<T>(p) + c, count));
-    return std::pair(g, epilogue.centered(value, c, count));
+    const auto u = epilogue.affine(value, c, count), upstream = load(grad.at<T>(p) + c, count);
+    const auto centered = epilogue.centered(value, c, count);
+    if constexpr (Gated) {
+      const auto s = sigmoid(u);
+      return std::array{upstream * value * s * (1.f - s), centered, upstream * s};
+    } else {
+      return std::array{epilogue.act.backward(u, upstream), centered, decltype(u){}};
+    }
   };
   const double* totals = reduce(
       team, z,
       [=](Index begin, Index end, Index c, auto count, double* total, Index) AGRIKERN_LAMBDA {
         decltype(load(mean_g, count)) sum{}, moment{};
         for (Index p = begin; p < end; ++p) {
-          const auto [g, centered] = read(p, c, count);
+          const auto [g, centered, direct] = read(p, c, count);
           if constexpr (kKeepsG) store(grad_z.at<T>(p) + c, g, count);
           sum = sum + g;
           moment = moment + g * centered;
         }
-        const auto moments = lanes_of(moment), plain = lanes_of(sum);
-        for (size_t i = 0; i < plain.size(); ++i)
-          total[i] += moments[i], total[pitch + i] += plain[i];
+        add_totals(moment, sum, total, pitch);
       });
   for (Index c = 0; c < channels; ++c) {
     sums[c] = totals[c] * args.rstd(c);
@@ -115,13 +86,14 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
   team.split(z.pixels(), channels, [=](Range range) {
     for (Index p = range.begin; p < range.end; ++p)
       for_each_quad(channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
-        const auto [g, centered] =
-            kKeepsG ? std::pair(load(grad_z.at<T>(p) + c, count),
-                                epilogue.centered(load(z.at<T>(p) + c, count), c, count))
+        const auto value = load(z.at<T>(p) + c, count);
+        const auto [g, centered, direct] =
+            kKeepsG ? std::array{load(grad_z.at<T>(p) + c, count),
+                                 epilogue.centered(value, c, count), decltype(value){}}
                     : read(p, c, count);
         const auto dz = load(epilogue.scale + c, count) *
                         (g - load(mean_g + c, count) - centered * load(slope + c, count));
-        store(grad_z.at<T>(p) + c, dz, count);
+        store(grad_z.at<T>(p) + c, Gated ? dz + direct : dz, count);
       });
   });
 }
@@ -145,10 +117,14 @@ void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map ou
 }
 
 void norm_act_backward(Team& team, Map grad, Map z, EpilogueArgs args, bool batch_statistics,
-                       Map grad_z, float* sums) {
+                       bool gated, Map grad_z, float* sums) {
   with_dtype(z.dtype, [&](auto zero) {
     with_epilogue(team, args, z.channels, [&](auto epilogue) {
-      backward<decltype(zero)>(team, grad, z, args, epilogue, batch_statistics, grad_z, sums);
+      using T = decltype(zero);
+      if constexpr (std::is_same_v<decltype(epilogue.act), Identity>)
+        if (gated)
+          return backward<T, true>(team, grad, z, args, epilogue, batch_statistics, grad_z, sums);
+      backward<T, false>(team, grad, z, args, epilogue, batch_statistics, grad_z, sums);
     });
   });
 }

@@ -16,12 +16,13 @@ struct DepthwiseArgs {
 };
 
 template <class T, int N>
-__device__ Pack<float, N> plus_residual(Pack<float, N> y, const Map& residual, long long pixel,
-                                        int channel) {
+__device__ Pack<float, N> with_residual(Pack<float, N> y, const Map& residual, long long pixel,
+                                        int channel, bool multiplies = false) {
   if (residual.data) {
     const Pack<float, N> add = residual.load<T, N>(pixel, channel);
 #pragma unroll
-    for (int lane = 0; lane < N; ++lane) y[lane] += add[lane];
+    for (int lane = 0; lane < N; ++lane)
+      y[lane] = multiplies ? y[lane] * add[lane] : y[lane] + add[lane];
   }
   return y;
 }
@@ -93,10 +94,12 @@ __global__ void depthwise_forward(const DepthwiseArgs args) {
 #pragma unroll
     for (int lane = 0; lane < N; ++lane)
       y[lane] = args.epilogue.activate((sums[s][lane] - center[lane]) * scale[lane] + shift[lane]);
-    args.out.store<T, N>(pixel, channel, plus_residual<T, N>(y, args.residual, pixel, channel));
+    args.out.store<T, N>(
+        pixel, channel,
+        with_residual<T, N>(y, args.residual, pixel, channel, args.epilogue.multiplies));
     if (args.copy.data)
       args.copy.store<T, N>(pixel, channel,
-                            plus_residual<T, N>(args.x.load<T, N>(pixel, channel),
+                            with_residual<T, N>(args.x.load<T, N>(pixel, channel),
                                                 args.copy_residual, pixel, channel));
   }
 }

@@ -18,6 +18,9 @@ def count(model):
         ("yolov5s", None, 7_235_389, 7_225_885),
         ("yolov5s", 2, 7_025_023, 7_015_519),
         ("yolov5s-obstacle", 2, 4_047_795, 4_038_979),
+        ("yolov5s-leaf", 4, 6_703_249 + 2 * 39 * 64, 6_698_993),  # position tables
+        ("yolov5s-flower", 3, 7_492_937, 7_483_945),
+        ("yolov7-wheat", 1, 45_279_183, 44_562_937),
         ("yolov7", None, 37_622_682, 36_905_341),
         ("yolov7", 1, 37_196_556, 36_479_926),
     ],
@@ -40,13 +43,18 @@ def test_outputs_and_nothing_left_alone(name):
     assert not agrikern.explain(model).skipped
 
 
-@pytest.mark.parametrize("name", ["yolov5n", "yolov7-tiny", "yolov5s-obstacle"])
+@pytest.mark.parametrize(
+    "name", ["yolov5n", "yolov7-tiny", "yolov5s-obstacle", "yolov5s-leaf", "yolov5s-flower"]
+)
 def test_fused_wiring_is_exact_in_training(name):
     fast = randomized(create(name, 2)).double()
     plain, x = agrikern.restore(copy.deepcopy(fast)), torch.randn(2, 3, 64, 96).double()
     for model in (fast, plain):
         sum(y.square().mean() for y in model(x)).backward()
-    grads = [torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (fast, plain)]
+    grads = [
+        torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        for model in (fast, plain)
+    ]
     assert error(*grads) < 1e-9
 
 

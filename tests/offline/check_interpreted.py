@@ -7,8 +7,10 @@ import agrikern
 from agrikern.ops.max_pool import gpu as max_pool_gpu
 from agrikern.runtime import backend, first_use
 from agrikern.testing.catalog import select
+from tests.layers.test_study_blocks import check_far_codewords
 from tests.offline import emulation
 from tests.ops.test_attention import LARGE_LOGITS, check_gate_ties, check_large_logits
+from tests.ops.test_losses import check_singular_points
 from tests.ops.test_pooling import check_ties
 from tests.support import channels_last, kernels_run
 
@@ -23,7 +25,8 @@ DTYPES = (torch.float32, torch.float16)
 
 @pytest.mark.parametrize(
     "check",
-    emulation.checks(CASES, DTYPES) + emulation.checks(select(["layer/bottleneck"]), DTYPES[:1]),
+    emulation.checks(CASES, DTYPES)
+    + emulation.checks(select(["layer/bottleneck", "layer/cnam"]), DTYPES[:1]),
 )
 def test_parity(check, monkeypatch):
     emulation.assert_passes(check, monkeypatch)
@@ -49,6 +52,11 @@ def test_gate_ties(shared, trusted):
 @pytest.mark.parametrize(("size", "expected"), LARGE_LOGITS)
 def test_logits_past_the_range_of_fp16(size, expected, trusted):
     check_large_logits(size, expected, torch.float16, "cpu")
+
+
+def test_singular_boxes_and_far_codewords(trusted):
+    check_singular_points(torch.float32, "cpu")
+    check_far_codewords("cpu")
 
 
 @pytest.fixture

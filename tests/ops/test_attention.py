@@ -99,7 +99,7 @@ def test_repeats_bit_for_bit_in_deterministic_mode(make, backend, device):
     def gradients():
         with agrikern.use_backend(backend):
             return torch.autograd.grad(
-                block(x).square().sum(), [x, *block.parameters()], materialize_grads=True
+                block(x).square().sum(), [x, *(p for p in block.parameters() if p.requires_grad)]
             )
 
     assert all(map(torch.equal, gradients(), gradients()))

@@ -10,7 +10,7 @@ import agrikern
 from agrikern import layers
 from agrikern.runtime import parity
 from tests.support import error, kernels_run, randomized
-from tests.swap import pasted
+from tests.swap import pasted, studies
 
 C = 24
 VARIANTS = {
@@ -57,6 +57,17 @@ VARIANTS = {
     "mmcv-sac": ("sac", 0, lambda: pasted.Switchable(C, C)),
     "fork-sac": ("sac", 0, lambda: pasted.Switchable(C, 17, stride=2, finish=True)),
     "ghost": ("ghost", 0, lambda: pasted.Ghost(C, 18)),
+    "nam": ("nam", 0, lambda: studies.NormAttention(C)),
+    "simam": ("simam", 0, studies.Energy),
+    "simam-given-its-width": ("simam", 0, lambda: studies.Energy(C)),
+    "fork-mhsa": ("mhsa", 0, lambda: studies.Heads(C)),
+    "port-mhsa": ("mhsa", 0, lambda: studies.Heads(C, (7, 10), heads=3)),
+    "paper-mhsa": ("mhsa", 0, lambda: studies.PaperHeads(C, (7, 10))),
+    "gnconv": ("gnconv", 0, lambda: studies.Recursive(C, 4, s=1 / 3)),
+    "horblock": ("horblock", 0, lambda: studies.Hor(C)),
+    "encoding": ("encoding", 0, lambda: studies.Codebook(C)),
+    "visual-center": ("visual_center", 0, lambda: studies.Center(C)),
+    "light-mlp": ("light_mlp", 0, lambda: studies.Light(C)),
 }
 
 
@@ -109,6 +120,10 @@ class OtherwiseWhenLarge(pasted.ForkCBAM):
         (lambda: pasted.CrissCross(C, masked=False), "no known variant"),
         (lambda: pasted.Fusion(2, "clamped"), "uses clamp"),
         (lambda: pasted.Switchable(C, C, rate=2), "no known variant"),
+        (lambda: studies.NormAttention(C, detached=False), "gradient of bn2.weight differs"),
+        (lambda: studies.Energy(lost=0), "no known variant"),
+        (lambda: studies.Hor(C, nn.GELU("tanh")), "no known variant"),
+        (lambda: studies.Codebook(C, power=4), "no known variant"),
     ],
 )
 def test_look_alike_is_left_alone(make, reason):
@@ -194,6 +209,11 @@ def test_weighted_concat_goes_into_the_next_conv(shares):
             2,
         ),
         (layers.BiFPN_Concat3, lambda: pasted.Fusion(3, concat=True), 3),
+        (lambda: layers.NAM(C), lambda: studies.NormAttention(C), 0),
+        (layers.SimAM, studies.Energy, 0),
+        (lambda: layers.MHSA(C), lambda: studies.Heads(C), 0),
+        (lambda: layers.HorBlock(C, order=3), lambda: studies.Hor(C), 0),
+        (lambda: layers.Encoding(C), lambda: studies.Codebook(C), 0),
     ],
 )
 def test_our_layers_have_the_usual_keys_and_results(ours, theirs, count):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agrikern.layers.fusion.conv_step import ConvStep, NormStep
-from agrikern.layers.fusion.flow import Feature, Refusal, Step
+from agrikern.layers.fusion.flow import Feature, Refusal, Step, snapshot
 from agrikern.layers.fusion.leaves import Chain
 from agrikern.ops import (
     Activation,
@@ -18,21 +18,19 @@ from agrikern.ops import (
     Pointwise,
     SpatialGate,
     cbam,
+    nam,
     pack_filter,
+    simam,
     switchable_atrous_conv,
 )
 from agrikern.ops.atrous.reference import standardize
-from agrikern.ops.conv.arguments import POINTWISE, Filter, Geometry
+from agrikern.ops.attention import Absolute, Relative, self_attention
+from agrikern.ops.conv.arguments import Geometry
 from agrikern.ops.criss_cross import attend_projected
-
-
-def _cast(fields: Any, dtype: torch.dtype) -> Any:
-    """A named tuple of weights in `dtype`. Norms keep their own."""
-    if isinstance(fields, Tensor):
-        return fields.detach().to(dtype)
-    if isinstance(fields, tuple) and not isinstance(fields, Norm):
-        return type(fields)(*(_cast(field, dtype) for field in fields))
-    return fields
+from agrikern.ops.nam import gate_table
+from agrikern.ops.nam.reference import weighted
+from agrikern.runtime.backend import autocast_dtype
+from agrikern.runtime.maps import widened
 
 
 @dataclass(slots=True)
@@ -48,7 +46,73 @@ class Gates(Step):
         return x.with_map(cbam(x.map, self.channel, self.spatial))
 
     def frozen(self, dtype: torch.dtype) -> Step:
-        return Gates(_cast(self.channel, dtype), _cast(self.spatial, dtype))
+        return Gates(snapshot(self.channel, dtype), snapshot(self.spatial, dtype))
+
+
+@dataclass(slots=True)
+class Nam(Step):
+    norm: Norm
+    widens: bool = False  # under autocast, as the published block does
+    table: Tensor | None = None  # once frozen
+    kind = "nam"
+    is_gate = True
+
+    def __call__(self, x: Feature) -> Feature:
+        widens = self.widens and autocast_dtype(x.map)
+        return x.with_map(nam(widened(x.map) if widens else x.map, self.norm))
+
+    def accepts(self, x: Feature) -> bool:
+        return x.is_map and not x.is_planar  # converting costs more than fusing saves
+
+    def gate(self) -> Tensor | None:
+        mean = self.norm.running_mean
+        if (
+            torch.is_grad_enabled()
+            or self.norm.training
+            or mean is None
+            or (self.widens and autocast_dtype(mean))
+        ):
+            return None
+        return gate_table(weighted(self.norm)) if self.table is None else self.table
+
+    def frozen(self, dtype: torch.dtype) -> Step:
+        return replace(self, table=self.gate())
+
+
+@dataclass(slots=True)
+class SimAttention(Step):
+    regularizer: float
+    widens: bool = False  # under CUDA's autocast, which sums in fp32
+    kind = "simam"
+
+    def __call__(self, x: Feature) -> Feature:
+        widens = self.widens and x.map.is_cuda and autocast_dtype(x.map)
+        return x.with_map(simam(widened(x.map) if widens else x.map, self.regularizer))
+
+    def accepts(self, x: Feature) -> bool:
+        return x.is_map and (torch.is_grad_enabled() or not x.is_planar)
+
+
+@dataclass(slots=True)
+class SelfAttention(Step):
+    projection: ConvStep  # queries, keys and values as one GEMM
+    heads: int
+    scale: float
+    position: Relative | Absolute | None
+    size: tuple[int, ...] | None = None  # of the only map that it takes
+    kind = "mhsa"
+
+    def __call__(self, x: Feature) -> Feature:
+        q, k, v = self.projection(x).map.chunk(3, 1)
+        return x.with_map(self_attention(q, k, v, self.heads, self.scale, self.position))
+
+    def accepts(self, x: Feature) -> bool:
+        return x.is_map and self.size in (None, x.sources[0].size)
+
+    def frozen(self, dtype: torch.dtype) -> Step:
+        return replace(
+            self, projection=self.projection.frozen(dtype), position=snapshot(self.position, dtype)
+        )
 
 
 @dataclass(slots=True)
@@ -62,21 +126,7 @@ class CrissCross(Step):
     @classmethod
     def of(cls, convs: Sequence[Any], gamma: Tensor, recurrence: int) -> "CrissCross":
         """From the query, key and value convs."""
-        weights, biases = [conv.weight for conv in convs], [conv.bias for conv in convs]
-        bias = None
-        if any(b is not None for b in biases):
-            bias = torch.cat(
-                [
-                    w.new_zeros(len(w)) if b is None else b
-                    for w, b in zip(weights, biases, strict=True)
-                ]
-            )
-        return cls(
-            ConvStep(Filter(torch.cat(weights)), bias, POINTWISE),
-            len(weights[0]),
-            gamma,
-            recurrence,
-        )
+        return cls(ConvStep.pointwise(*convs), len(convs[0].weight), gamma, recurrence)
 
     def __call__(self, x: Feature) -> Feature:
         for _ in range(self.recurrence):
@@ -88,7 +138,7 @@ class CrissCross(Step):
 
     def frozen(self, dtype: torch.dtype) -> Step:
         return replace(
-            self, projection=self.projection.frozen(dtype), gamma=_cast(self.gamma, dtype)
+            self, projection=self.projection.frozen(dtype), gamma=snapshot(self.gamma, dtype)
         )
 
 
@@ -124,6 +174,6 @@ class SwitchableAtrous(Step):
         )
 
     def frozen(self, dtype: torch.dtype) -> Step:
-        weights = _cast(self.weights, dtype)
+        weights = snapshot(self.weights, dtype)
         near, far = (pack_filter(weight, self.geometry.groups) for weight in weights[:2])
         return replace(self, weights=weights._replace(near=near, far=far))

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from agrikern.layers.fusion.flow import Feature, Step, is_stock
 from agrikern.ops import Activation, Norm, batch_norm_act, depthwise_bn_act, pack_filter
 from agrikern.ops.activation import IDENTITY
-from agrikern.ops.conv import convolve
-from agrikern.ops.conv.arguments import Filter, Geometry, output_shape
+from agrikern.ops.conv import convolve, phases
+from agrikern.ops.conv.arguments import POINTWISE, Filter, Geometry, output_shape
 from agrikern.runtime.backend import autocast_dtype
 
 _geometry = functools.lru_cache(Geometry.of)
@@ -55,6 +55,18 @@ class ConvStep(Step):
         )
         return cls(Filter(conv.weight), conv.bias, geometry)
 
+    @classmethod
+    def pointwise(cls, *layers: Any) -> "ConvStep":
+        """Linears or 1×1 convs of one input, side by side as one GEMM."""
+        weights = [layer.weight.view(*layer.weight.shape[:2], 1, 1) for layer in layers]
+        if len(layers) == 1:
+            return cls(Filter(weights[0]), layers[0].bias, POINTWISE)
+        biases = [
+            layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+            for layer in layers
+        ]
+        return cls(Filter(torch.cat(weights)), torch.cat(biases), POINTWISE)
+
     def finished_by(self, norm: Norm | None, activation: Activation) -> "ConvStep":
         return ConvStep(self.filter, self.bias, self.geometry, norm, activation)
 
@@ -80,8 +92,21 @@ class ConvStep(Step):
         options = self.norm, self.activation, residual.map if residual else None
         return x.with_map(depthwise_bn_act(x.map, weight, self.bias, *options, keep_input=True))
 
-    def _run(self, x: Feature, residual: Tensor | None) -> Feature:
-        options = self.geometry, self.norm, self.activation, residual
+    def then(self, x: Feature, following: Step) -> Feature:
+        weight = self.filter.weight
+        gate = None if self.norm and self.norm.uses_batch_statistics else following.gate()
+        if gate is None or gate.shape[1] != len(weight) or gate.device != weight.device:
+            return following(self(x))
+        return self._run(x, None, gate)
+
+    def scaled(self, scale: Tensor) -> "ConvStep | None":
+        if self.norm or self.activation != IDENTITY:
+            return None
+        weight, bias = self.filter.weight * scale[:, None, None, None], self.bias
+        return replace(self, filter=Filter(weight), bias=None if bias is None else bias * scale)
+
+    def _run(self, x: Feature, residual: Tensor | None, gate: Tensor | None = None) -> Feature:
+        options = self.geometry, self.norm, self.activation, residual, gate
         return x.with_map(convolve(x.sources, self.filter, self.bias, *options))
 
     def folded(self) -> "ConvStep":
@@ -95,10 +120,19 @@ class ConvStep(Step):
             self, filter=Filter(weight * scale[:, None, None, None]), bias=bias, norm=None
         )
 
+    def widened(self) -> "ConvStep":
+        if self.filter.weight.element_size() >= 4:
+            return self
+        bias = None if self.bias is None else self.bias.float()
+        return replace(self, filter=Filter(self.filter.weight.float()), bias=bias)
+
     def frozen(self, dtype: torch.dtype) -> "ConvStep":
         step = self.folded()
         bias = None if step.bias is None else step.bias.detach().to(dtype)
         filter_ = pack_filter(step.filter.weight.to(dtype), self.geometry.groups)
+        if phases.applies(filter_.weight, self.geometry):
+            stacked = phases.phase_weight(step.filter.weight).to(dtype)
+            filter_ = filter_._replace(phases=pack_filter(stacked))
         return replace(step, filter=filter_, bias=bias)
 
 

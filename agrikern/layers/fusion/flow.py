@@ -1,6 +1,7 @@
 """What passes between the steps of a fused forward."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from agrikern.ops.conv.arguments import Source
 from agrikern.ops.conv.reference import join
-from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.layout import channels_last, conversion_loses, in_layout
+from agrikern.ops.norm import Norm
 
 
 class Refusal(Exception):
@@ -44,7 +46,12 @@ def check_stock(block: nn.Module) -> None:
     """For a layer of ours that reads its descendants' weights: none may be replaced or watched."""
     for child in block._modules.values():
         if child is not None:
-            known = getattr(nn, type(child).__name__, type(None))
+            cls = type(child)
+            known = (
+                cls
+                if cls.__module__.startswith("agrikern.")
+                else getattr(nn, cls.__name__, type(None))
+            )
             if not is_stock(child, known):
                 raise Refusal(f"its {type(child).__name__} has hooks or a forward of its own")
             check_stock(child)
@@ -79,6 +86,11 @@ class Feature:
     @property
     def is_map(self) -> bool:
         return bool(self._sources) or is_map(self._value)
+
+    @property
+    def is_planar(self) -> bool:
+        """Whether it is an NCHW tensor that no step has converted yet."""
+        return not self._sources and conversion_loses(self._value) is not None
 
     @property
     def is_list(self) -> bool:
@@ -142,6 +154,22 @@ class Step:
         """(x ‖ self(x)) + residual in one pass, or None if this step cannot do that."""
         return None
 
+    def then(self, x: Feature, following: "Step") -> Feature:
+        """following(self(x)), where that step is a gate. A step with an epilogue does it there."""
+        return following(self(x))
+
+    @property
+    def is_gate(self) -> bool:
+        return False
+
+    def gate(self) -> Tensor | None:
+        """A gate's table for an epilogue, unless it needs gradients or batch statistics."""
+        return None
+
+    def scaled(self, scale: Tensor) -> "Step | None":
+        """This step with one factor per output channel in its weights, if they can take it."""
+        return None
+
     def accepts(self, x: Feature) -> bool:
         return x.is_map
 
@@ -156,3 +184,29 @@ class Step:
     def frozen(self, dtype: torch.dtype) -> "Step":
         """The same step for weights that will not change again, and inputs of `dtype`."""
         return self
+
+
+def snapshot(weights: Any, dtype: torch.dtype) -> Any:
+    """A tensor or a named tuple of them in `dtype`, for a frozen step. Norms keep their own."""
+    if isinstance(weights, Tensor):
+        return weights.detach().to(dtype)
+    if isinstance(weights, tuple) and not isinstance(weights, Norm):
+        return type(weights)(*(snapshot(field, dtype) for field in weights))
+    return weights
+
+
+@dataclass(slots=True)
+class Named(Step):
+    """A composite step under the name that `explain` gives its block."""
+
+    step: Step
+    kind: str = ""
+
+    def __call__(self, x: Feature) -> Feature:
+        return self.step(x)
+
+    def parts(self) -> Sequence[Step]:
+        return (self.step,)
+
+    def frozen(self, dtype: torch.dtype) -> Step:
+        return Named(self.step.frozen(dtype), self.kind)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from agrikern.layers.fusion.conv_step import ConvStep, NormStep
@@ -13,35 +14,60 @@ from agrikern.layers.fusion.wrapper import step_of
 from agrikern.ops import Activation, Norm, Source, max_pool_2x2, pyramid_pool
 from agrikern.ops.activation import IDENTITY
 
-ACTIVATIONS = {nn.SiLU: "silu", nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu"}
+ACTIVATIONS = {nn.SiLU: "silu", nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.GELU: "gelu"}
 # No kernel of ours runs these, but they give the same in any layout, so none is converted for them.
 ANY_LAYOUT = (nn.SyncBatchNorm, nn.Mish, nn.Hardswish, nn.ReLU6, nn.GELU, nn.ELU, nn.Sigmoid)
 
 
-@dataclass(slots=True)
+@dataclass
 class Child(Step):
     """Calls a module: through its own fused forward if it has one, and otherwise as plain code."""
 
     module: nn.Module
 
+    @cached_property
+    def _step(self) -> Step | None:
+        return step_of(self.module)
+
+    def step_for(self, x: Feature) -> Step | None:
+        return self._step if self._step is not None and self._step.accepts(x) else None
+
     def __call__(self, x: Feature) -> Feature:
-        step = step_of(self.module)
-        if step is not None and step.accepts(x):
-            return step(x)
-        return x.with_value(self.module(x.plain()))
+        step = self.step_for(x)
+        return step(x) if step else x.with_value(self.module(x.plain()))
 
     def plus(self, x: Feature, residual: Feature) -> Feature:
-        step = step_of(self.module)
-        if step is not None and step.accepts(x):
-            return step.plus(x, residual)
-        return Step.plus(self, x, residual)
+        step = self.step_for(x)
+        return step.plus(x, residual) if step else Step.plus(self, x, residual)
 
     def beside(self, x: Feature, residual: Feature | None) -> Feature | None:
-        step = step_of(self.module)
-        return step.beside(x, residual) if step is not None and step.accepts(x) else None
+        step = self.step_for(x)
+        return step.beside(x, residual) if step else None
+
+    def then(self, x: Feature, following: Step) -> Feature:
+        step = self.step_for(x)
+        return step.then(x, following) if step else following(self(x))
+
+    @property
+    def is_gate(self) -> bool:
+        return self._step is not None and self._step.is_gate
+
+    def gate(self) -> Tensor | None:
+        return self._step.gate() if self._step else None
 
     def accepts(self, x: Feature) -> bool:
         return True
+
+    def frozen(self, dtype: torch.dtype) -> Step:
+        return PinnedChild(self.module)
+
+
+class PinnedChild(Child):
+    """Outlives one call, so it looks for hooks on each."""
+
+    @property
+    def _step(self) -> Step | None:
+        return step_of(self.module)
 
 
 @dataclass(slots=True)
@@ -88,16 +114,19 @@ class Chain(Step):
         return next((kind for kind in kinds if kind not in ("conv", "norm")), "chain")
 
     def __call__(self, x: Feature) -> Feature:
-        for step in self.steps:
-            x = step(x)
-        return x
+        return run_in_series(self.steps, x)
 
     def plus(self, x: Feature, residual: Feature) -> Feature:
         if not self.steps:
             return Step.plus(self, x, residual)
-        for step in self.steps[:-1]:
-            x = step(x)
-        return self.steps[-1].plus(x, residual)
+        return self.steps[-1].plus(run_in_series(self.steps[:-1], x), residual)
+
+    def then(self, x: Feature, following: Step) -> Feature:
+        return run_in_series([*self.steps, following], x)
+
+    def scaled(self, scale: Tensor) -> Step | None:
+        last = self.steps[-1].scaled(scale) if self.steps else None
+        return last and Chain([*self.steps[:-1], last])
 
     def accepts(self, x: Feature) -> bool:
         return not self.steps or self.steps[0].accepts(x)
@@ -107,6 +136,17 @@ class Chain(Step):
 
     def frozen(self, dtype: torch.dtype) -> Step:
         return chain(*(step.frozen(dtype) for step in self.steps))
+
+
+def run_in_series(steps: Sequence[Step], x: Feature) -> Feature:
+    """A NAM goes into the epilogue of the step before it, where both allow that."""
+    index = 0
+    while index < len(steps):
+        if index + 1 < len(steps) and steps[index + 1].is_gate:
+            x, index = steps[index].then(x, steps[index + 1]), index + 2
+        else:
+            x, index = steps[index](x), index + 1
+    return x
 
 
 def chain(*members: nn.Module | Step | None) -> Step:
@@ -150,7 +190,7 @@ def _leaf(module: nn.Module, previous: Step | None) -> Step:
         return ConvStep.of(module) or Child(module)
     if kind is nn.BatchNorm2d:
         return NormStep(Norm.of(module))  # type: ignore[arg-type]
-    if kind in ACTIVATIONS:
+    if kind in ACTIVATIONS and module.__dict__.get("approximate", "none") == "none":
         slope = module.__dict__.get("negative_slope", IDENTITY.slope)
         return NormStep(None, Activation(ACTIVATIONS[kind], slope))
     if isinstance(module, nn.Upsample) and kind is nn.Upsample:

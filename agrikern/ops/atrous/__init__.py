@@ -20,7 +20,7 @@ from agrikern.ops.conv.arguments import Geometry, Pair, Source
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import batch_norm_act
-from agrikern.runtime.backend import needs_graph, needs_reference
+from agrikern.runtime.backend import needs_graph, needs_reference, without_autocast
 from agrikern.runtime.maps import cast, is_channels_last, matmul_dtypes, new_map
 from agrikern.runtime.op import Op
 
@@ -102,7 +102,7 @@ def _blend(
 def _context_of(kernels: ModuleType, x: Tensor, context: Pointwise) -> tuple[Tensor, Tensor]:
     """Each image's mean and the offset that it gives, both [B, C] in fp32."""
     mean = kernels.channel_sums(x, None).sum(1) / (x.shape[2] * x.shape[3])
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return mean, torch.addmm(context.bias.float(), mean, context.weight.flatten(1).float().T)
 
 
@@ -142,7 +142,7 @@ class _Context(torch.autograd.Function):
             grad_direction = (
                 kernels.channel_sums(u, grad_projected).sum((0, 1)).view(direction.shape)
             )
-        with torch.autocast(grad.device.type, enabled=False):
+        with without_autocast(grad):
             grad_weight = (grad_offsets.T @ mean).view(weight.shape)
             spread = grad_offsets @ weight.flatten(1).float() / (grad.shape[2] * grad.shape[3])
         grad_x, _ = kernels.add_context(

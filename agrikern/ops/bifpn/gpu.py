@@ -15,6 +15,7 @@ from agrikern.ops.triton_common import (
     block_range,
     coarse_pixel,
     load_tile,
+    source_args,
     store_tile,
 )
 from agrikern.runtime.maps import pixel_stride
@@ -93,29 +94,11 @@ def backward_kernel(grad, grad_stride, sources, strides, weights, grads, partial
 # fmt: on
 
 
-def _source_args(sources: list[Source], weights: Tensor) -> tuple[tuple[Any, ...], int]:
-    """The leading arguments, and the bit mask of upsampled sources."""
-    maps = tuple(source.tensor for source in sources)
-    upsampled = sum(source.upsample << i for i, source in enumerate(sources))
-    return (maps, tuple(map(pixel_stride, maps)), weights.contiguous()), upsampled
-
-
 def forward(sources: list[Source], weights: Tensor, codes: tuple[Any, ...], out: Tensor) -> None:
-    (inputs, upsampled), channels = _source_args(sources, weights), out.shape[1]
+    (*maps, upsampled), channels = source_args(sources), out.shape[1]
     pixels, tile = out.numel() // channels, Tile.of(channels)
-    launch(
-        forward_kernel,
-        tile.grid(pixels, channels),
-        out,
-        *inputs,
-        out,
-        pixels,
-        out.shape[3],
-        channels,
-        *codes,
-        upsampled,
-        *tile,
-    )
+    arguments = *maps, weights.contiguous(), out, pixels, out.shape[3], channels, *codes, upsampled
+    launch(forward_kernel, tile.grid(pixels, channels), out, *arguments, *tile)
 
 
 def backward(
@@ -125,24 +108,11 @@ def backward(
     codes: tuple[Any, ...],
     grads: list[Tensor],
 ) -> Tensor:
-    (inputs, upsampled), channels = _source_args(sources, weights), grad.shape[1]
-    cells, tile = (
-        grad.numel() // channels // (4 if upsampled else 1),
-        Tile.of(channels, elements=1024),
-    )
+    (*maps, upsampled), channels = source_args(sources), grad.shape[1]
+    cells, tile = grad.numel() // channels // (4 if upsampled else 1), Tile.of(channels, 1024)
     grid = tile.grid(cells, channels)
     partial = grad.new_empty((grid[0] * grid[1], MAX_SOURCES), dtype=torch.float32)
-    tensors = grad, pixel_stride(grad), *inputs, tuple(grads), partial
-    launch(
-        backward_kernel,
-        grid,
-        grad,
-        *tensors,
-        cells,
-        grad.shape[3],
-        channels,
-        *codes,
-        upsampled,
-        *tile,
-    )
+    tensors = grad, pixel_stride(grad), *maps, weights.contiguous(), tuple(grads), partial
+    sizes = cells, grad.shape[3], channels
+    launch(backward_kernel, grid, grad, *tensors, *sizes, *codes, upsampled, *tile)
     return partial.sum(0)[: len(sources)]

@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from agrikern.ops.activation import Activation
-from agrikern.ops.conv import arguments, reference
+from agrikern.ops.activation import IDENTITY, Activation
+from agrikern.ops.conv import arguments, phases, reference
 from agrikern.ops.conv.arguments import Filter, Geometry, Pair, Source
 from agrikern.ops.depthwise import depthwise_bn_act
 from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.nam.reference import apply_gate
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import OP as NORM_OP
 from agrikern.ops.norm_act import batch_norm_act
@@ -61,8 +62,10 @@ def convolve(
     norm: Norm | None,
     activation: Activation,
     residual: Tensor | None,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    """`conv_bn_act`, once its options are in their one form."""
+    """`conv_bn_act`, once its options are in their one form. `gate` is an Epilogue's: it serves
+    inference with running statistics, and no residual."""
     weight, state = filter_.weight, norm.tensors if norm else ()
     scales = [source.scale for source in sources if source.scale is not None]
     tensors = (*(source.tensor for source in sources), *scales, weight, bias, residual, *state)
@@ -70,19 +73,38 @@ def convolve(
     dtype = None if traced else _check(sources, weight, bias, geometry, norm, residual)
     if dtype is None or side_for(weight) == "reference":
         z = reference.conv(sources, weight, bias, geometry)
-        return batch_norm_act(z, norm, activation, residual)
+        return apply_gate(batch_norm_act(z, norm, activation, residual), gate)
 
     keep_layout = is_channels_last(weight) or all(is_channels_last(s.tensor) for s in sources)
     sources = [Source(channels_last(cast(x, dtype)), up, scale) for x, up, scale in sources]
     is_whole = len(sources) == 1 and not sources[0].upsample and not scales
+    if (
+        len(sources) == 1
+        and sources[0].upsample
+        and not scales
+        and phases.applies(weight, geometry)
+    ):
+        stacked = filter_.phases or Filter(phases.phase_weight(weight))
+        options = (
+            None if bias is None else bias.repeat(4),
+            phases.phase_geometry(weight),
+            None,
+            IDENTITY,
+            None,
+        )
+        z = phases.interleave(convolve([Source(sources[0].tensor)], stacked, *options))
+        return in_layout(
+            apply_gate(batch_norm_act(z, norm, activation, residual), gate), keep_layout
+        )
     if not is_whole and not geometry.is_pointwise(weight):
         sources = [Source(channels_last(reference.join(sources)))]
     elif scales:  # they go into the weight's columns, so no map is touched
         filter_ = Filter(weight := _scale_columns(weight, sources))
         sources = [source._replace(scale=None) for source in sources]
     if geometry.groups > 1 and geometry.is_depthwise(weight):
-        options = norm, activation, residual, geometry.stride[0]
-        return in_layout(depthwise_bn_act(sources[0].tensor, weight, bias, *options), keep_layout)
+        tail = norm, activation, residual, geometry.stride[0]
+        y = depthwise_bn_act(sources[0].tensor, weight, bias, *tail)
+        return in_layout(apply_gate(y, gate), keep_layout)
     if weight.dtype is not dtype:
         filter_ = Filter(weight := weight.to(dtype))
     kernels = OP.kernels(sources[0].tensor, sources, weight, geometry)
@@ -95,9 +117,21 @@ def convolve(
             y = reference.conv(sources, weight, bias, geometry)
         if norm or activation.kind != "none" or residual is not None:
             y = batch_norm_act(y, norm, activation, residual)
+        return in_layout(y, keep_layout)
+
+    epilogue = inference_epilogue(bias, norm, activation)
+    epilogue = epilogue if gate is None else epilogue._replace(gate=gate)
+    residual = None if residual is None else channels_last(residual)
+    if kernels:
+        y = kernels.forward(sources, filter_, geometry, epilogue, residual)
+    elif norm_kernels := NORM_OP.kernels(sources[0].tensor):
+        z = channels_last(reference.conv(sources, weight, None, geometry))
+        y = norm_kernels.forward(z, epilogue, residual, z)
     else:
-        residual = None if residual is None else channels_last(residual)
-        y = _infer(kernels, sources, filter_, bias, geometry, norm, activation, residual)
+        y = batch_norm_act(
+            reference.conv(sources, weight, bias, geometry), norm, activation, residual
+        )
+        y = apply_gate(y, gate)
     return in_layout(y, keep_layout)
 
 
@@ -137,26 +171,6 @@ def _check(
     if residual is not None:
         check_tensor("residual", residual, shape, device, (dtype,))
     return dtype
-
-
-def _infer(
-    kernels: ModuleType | None,
-    sources: Sequence[Source],
-    filter_: Filter,
-    bias: Tensor | None,
-    geometry: Geometry,
-    norm: Norm | None,
-    activation: Activation,
-    residual: Tensor | None,
-) -> Tensor:
-    epilogue = inference_epilogue(bias, norm, activation)
-    if kernels:
-        return kernels.forward(sources, filter_, geometry, epilogue, residual)
-    if norm_kernels := NORM_OP.kernels(sources[0].tensor):
-        z = channels_last(reference.conv(sources, filter_.weight, None, geometry))
-        return norm_kernels.forward(z, epilogue, residual, z)
-    z = reference.conv(sources, filter_.weight, bias, geometry)
-    return batch_norm_act(z, norm, activation, residual)
 
 
 class _Conv(torch.autograd.Function):

@@ -86,6 +86,7 @@ class Filter(NamedTuple):
     weight: Tensor
     packed: Tensor | None = None
     packed_for: str = ""  # the CPU level whose panels `packed` holds
+    phases: "Filter | None" = None  # what phases.py runs on a coarse map
 
 
 def output_shape(sources: Sequence[Source], weight: Tensor, geometry: Geometry) -> tuple[int, ...]:

@@ -61,6 +61,12 @@ def case(
     return Case(name, module, [list(shapes), *[out] * residual], timed)
 
 
+def _of_upsampled(self: Any, maps: list[Tensor]) -> Tensor:
+    return conv_bn_act(
+        Source(maps[0], upsample=True), self.weight, self.bias, None, "silu", padding=3
+    )
+
+
 LEAKY = Activation("leaky_relu", 0.1)
 
 CASES = [
@@ -84,6 +90,11 @@ CASES = [
     ),
     case("1x5-stride-2x1", [(2, 9, 8, 11)], 18, (1, 5), stride=(2, 1)),
     case("strided-1x1", [(2, 20, 7, 9)], 12, stride=2),
+    Case(
+        "7x7-upsampled",
+        lambda: Call(_of_upsampled, weight=(11, 9, 7, 7), bias=(11,)),
+        [[(2, 9, 3, 5)]],
+    ),
     case("groups-2", [(2, 16, 6, 7)], 24, (3, 3), groups=2),
     case("stem-640", [(1, 3, 640, 640)], 32, (6, 6), stride=2, padding=2, timed=True),
 ]

@@ -58,7 +58,7 @@ def forward(
     gains: Tensor | None = None,
 ) -> Tensor:
     """`gains` has one value per output pixel, which scales it before the residual is added."""
-    weight, packed, level = filter_
+    weight, packed, level, _ = filter_
     shape, fields = output_shape(sources, weight, geometry), _filter(weight)
     out = new_map(weight, shape)
     args = EpilogueArgs(epilogue, shape[1], dense(gains, shape[0] * shape[2] * shape[3]))

@@ -15,11 +15,13 @@ from agrikern.ops.triton_common import (
     coarse_pixel,
     epilogue_args,
     finish_tile,
+    gate_tile,
     load_norm,
     map_args,
+    source_args,
     store_tile,
 )
-from agrikern.runtime.maps import new_map, pixel_stride
+from agrikern.runtime.maps import new_map
 from agrikern.runtime.triton_launch import ceil_div, is_ampere_or_newer, launch
 
 backward = pytorch_gradients
@@ -28,7 +30,7 @@ backward = pytorch_gradients
 # fmt: off
 @triton.jit(do_not_specialize=["pixels", "width"])
 def pointwise_kernel(sources, strides, depths, filter_, filter_stride,
-                     residual, residual_stride, out, pixels, width, channels,
+                     residual, residual_stride, out, pixels, width, channels, gate,
                      mean, var, weight, bias, eps, slope,
                      ACT: tl.constexpr, UPSAMPLED: tl.constexpr, PRECISION: tl.constexpr,
                      BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr):
@@ -52,7 +54,7 @@ def pointwise_kernel(sources, strides, depths, filter_, filter_stride,
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
     norm = load_norm(mean, var, weight, bias, eps, c, channels)
     y = finish_tile(z, norm, slope, ACT, residual, residual_stride, p, c, mask)
-    store_tile(out, channels, p, c, mask, y)
+    store_tile(out, channels, p, c, mask, gate_tile(y, gate, c, channels))
 # fmt: on
 
 
@@ -72,7 +74,7 @@ def forward(
     weight = filter_.weight.flatten(1).contiguous()
     out = new_map(weight, output_shape(sources, filter_.weight, geometry))
     batch, channels, height, width = out.shape
-    pixels, maps = batch * height * width, tuple(source.tensor for source in sources)
+    pixels, (maps, strides, upsampled) = batch * height * width, source_args(sources)
     tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     # 64 × 64 tiles give P5 at batch 1 the most blocks that still feed the tensor cores.
     blocks = {"BLOCK_P": 64, "BLOCK_C": 64, "BLOCK_K": 64 if weight.element_size() == 2 else 16}
@@ -80,9 +82,18 @@ def forward(
         pointwise_kernel,
         (ceil_div(pixels, blocks["BLOCK_P"]) * ceil_div(channels, blocks["BLOCK_C"]),),
         out,
-        *(maps, tuple(map(pixel_stride, maps)), tuple(x.shape[1] for x in maps)),
-        *(weight, weight.shape[1], *map_args(residual), out, pixels, width, channels),
-        UPSAMPLED=sum(source.upsample << i for i, source in enumerate(sources)),
+        *(maps, strides, tuple(x.shape[1] for x in maps)),
+        *(
+            weight,
+            weight.shape[1],
+            *map_args(residual),
+            out,
+            pixels,
+            width,
+            channels,
+            epilogue.gate,
+        ),
+        UPSAMPLED=upsampled,
         PRECISION="tf32" if tf32 else "ieee",
         **epilogue_args(epilogue),
         **blocks,

@@ -1,9 +1,7 @@
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 
-from agrikern.runtime.backend import autocast_dtype
+from agrikern.runtime.backend import without_autocast
 
 
 def criss_cross_attention(
@@ -11,7 +9,7 @@ def criss_cross_attention(
 ) -> Tensor:
     height, wide = q.shape[2], torch.promote_types(q.dtype, torch.float32)
     # Unscaled logits overflow half precision.
-    with torch.autocast(q.device.type, enabled=False) if autocast_dtype(q) else nullcontext():
+    with without_autocast(q):
         q, k = q.to(wide), k.to(wide)
         column = torch.einsum("bdyx,bdix->byxi", q, k)
         row = torch.einsum("bdyx,bdyj->byxj", q, k)

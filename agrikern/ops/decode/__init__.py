@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from agrikern.ops.decode import reference
 from agrikern.ops.layout import channels_last
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, check_tensor
-from agrikern.runtime.op import GPU_DTYPES, Op
+from agrikern.runtime.op import FLOATING, Op
 
 OP = Op("decode")
 
@@ -45,14 +44,14 @@ def decode_boxes(
 
 
 def _check(maps: Sequence[Tensor], anchors: Tensor, strides: Tensor) -> None:
-    first, floating = maps[0], (*GPU_DTYPES, torch.float64)
+    first = maps[0]
     for level, x in enumerate(maps):
         check_map(f"maps[{level}]", x)
         shape = (*first.shape[:2], *x.shape[2:])
         check_tensor(f"maps[{level}]", x, shape, first.device, (first.dtype,))
     count = anchors.shape[1] if isinstance(anchors, Tensor) and anchors.ndim == 3 else 3
-    check_tensor("anchors", anchors, (len(maps), count, 2), first.device, floating)
-    check_tensor("strides", strides, (len(maps),), first.device, floating)
+    check_tensor("anchors", anchors, (len(maps), count, 2), first.device, FLOATING)
+    check_tensor("strides", strides, (len(maps),), first.device, FLOATING)
     if not count or first.shape[1] % count or first.shape[1] < 5 * count:
         raise ValueError(
             f"maps must have at least 5 channels for each of the {count} anchors, and as many for "

@@ -48,7 +48,7 @@ def depthwise_bn_act(
     tensors = x, weight, bias, residual, *(norm.tensors if norm else ())
     if needs_reference(*tensors):
         return reference.depthwise_bn_act(*arguments)
-    dtype, shape = _check(x, weight, bias, norm, residual, stride, keep_input)
+    dtype, shape = check_arguments(x, weight, bias, norm, residual, stride, keep_input)
     in_one_pass = not needs_graph(*tensors) and not (norm and norm.uses_batch_statistics)
     unless = conversion_loses(x) if in_one_pass and not is_channels_last(weight) else None
     if keep_input and x.dtype is not dtype:
@@ -75,7 +75,7 @@ def depthwise_bn_act(
     return in_layout(out, is_channels_last(x) or is_channels_last(weight))
 
 
-def _check(
+def check_arguments(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -158,6 +158,6 @@ class _Depthwise(torch.autograd.Function):
             else None,
             plan.kernels.weight_gradient(grad_z, x, weight, plan.stride) if of_weight else None,
             grad_z.sum((0, 2, 3), dtype=torch.float32) if of_bias else None,
-            *(grad, None, None, *norm_grads, None, None),
+            *(grad, None, None, *norm_grads),
         )
         return only_needed(ctx, grads)

@@ -2,9 +2,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from agrikern.ops import Activation, Norm, depthwise_bn_act
+from agrikern.ops import Activation, Norm, depthwise_bn_act, gated_depthwise
 from agrikern.ops.conv.cases import Foldable
-from agrikern.runtime.case import PYRAMID, Case, Shape
+from agrikern.runtime.case import PYRAMID, Call, Case, Shape
 
 
 def case(
@@ -37,6 +37,10 @@ def case(
     return Case(name, module, [shape, *[out] * residual], timed)
 
 
+def _gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return gated_depthwise(x, self.weight, self.bias, gate)
+
+
 CASES = [
     case("ghost-residual", (2, 24, 7, 10), keep_input=True, residual=True),
     case("ghost-odd", (2, 17, 9, 5), activation=None, keep_input=True),
@@ -44,6 +48,7 @@ CASES = [
     case("5x5-stride-2", (2, 7, 6, 19), stride=2, residual=True),
     case("7x7-bias", (2, 12, 3, 11), 7, Activation("leaky_relu", 0.1), norm=False),
     case("7x7-stride-2", (3, 10, 11, 4), 7, stride=2),
+    Case("gated", lambda: Call(_gated, weight=(20, 1, 7, 7), bias=(20,)), [(2, 20, 6, 9)] * 2),
     *(
         case(f"ghost-{level}", (4, c // 2, side, side), keep_input=True, timed=True)
         for level, (c, side) in PYRAMID.items()

@@ -20,6 +20,7 @@ class EpilogueArgs(ctypes.Structure):
     _fields_ = (
         *((name, Parameter) for name in ("mean", "var", "weight", "bias")),
         *(("eps", ctypes.c_float), ("slope", ctypes.c_float), ("activation", ctypes.c_int)),
+        ("multiplies", ctypes.c_int),
     )
 
 
@@ -66,7 +67,8 @@ def forward(
     packs, slabs = _slabs(x, pack)
     vectors = [None if t is None else t.contiguous() for t in (weight, *epilogue.tensors)]
     taps, *norm = map(Parameter.of, vectors)
-    finish = EpilogueArgs(*norm, epilogue.eps, epilogue.activation.slope, epilogue.activation.code)
+    activation = epilogue.activation.slope, epilogue.activation.code
+    finish = EpilogueArgs(*norm, epilogue.eps, *activation, epilogue.multiplies)
     sizes = *x.shape, *out.shape[2:], packs, transposed, transposed and stride == 2
     arguments = DepthwiseArgs(*map(Map.of, maps), taps, finish, *sizes)
     strips, per_block = len(out) * out.shape[2] * ceil_div(out.shape[3], STRIP), THREADS // packs

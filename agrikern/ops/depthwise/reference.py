@@ -21,3 +21,7 @@ def depthwise_bn_act(
     y = batch_norm_act(z, norm, activation, None)
     y = torch.cat((x, y), 1) if keep_input else y
     return y if residual is None else y + residual
+
+
+def gated_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor) -> Tensor:
+    return gate * F.conv2d(x, weight, bias, 1, weight.shape[2] // 2, groups=weight.shape[0])

@@ -16,7 +16,7 @@ from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.gates.saved import Routed, Saved
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue
-from agrikern.runtime.backend import needs_graph, needs_reference
+from agrikern.runtime.backend import needs_graph, needs_reference, without_autocast
 from agrikern.runtime.maps import is_channels_last, new_map
 from agrikern.runtime.op import Op
 
@@ -118,7 +118,7 @@ def _mlp_backward(
     grad = (grad_gate * slope).repeat_interleave(pools, 0)
     inputs, first = saved.pooled[:, :pools].flatten(0, 1), mlp.first.flatten(1).float()
     second_grads: list[Tensor | None] = [None, None]
-    with torch.autocast(a.device.type, enabled=False):
+    with without_autocast(a):
         if mlp.second is not None:
             u = F.linear(inputs, first, None if mlp.first_bias is None else mlp.first_bias.float())
             second_grads = [

@@ -59,11 +59,11 @@ def prepare(
     if not norm.uses_batch_statistics:
         return norm.epilogue(activation), False
     mean, var, unbiased_var = kernels.statistics(z.detach())
-    _update_running_statistics(norm, mean, unbiased_var)
+    update_running_statistics(norm, mean, unbiased_var)
     return Epilogue(mean, var, norm.weight, norm.bias, norm.eps, activation), True
 
 
-def _update_running_statistics(norm: Norm, mean: Tensor, var: Tensor) -> None:
+def update_running_statistics(norm: Norm, mean: Tensor, var: Tensor) -> None:
     momentum = norm.count_batch()
     if norm.training and norm.running_mean is not None and norm.running_var is not None:
         # Through .data, as PyTorch's kernel does: a graph that holds them stays valid.
@@ -93,5 +93,5 @@ class _BatchNormAct(torch.autograd.Function):
         z, *tensors = ctx.saved_tensors
         epilogue, grad = Epilogue(*tensors, *ctx.scalars), channels_last(grad)
         grad_z, (grad_weight, grad_bias) = ctx.kernels.backward(grad, z, epilogue, ctx.from_batch)
-        grads = grad_z, grad, None, None, None, None, grad_weight, grad_bias, None, None
+        grads = grad_z, grad, None, None, None, None, grad_weight, grad_bias
         return only_needed(ctx, grads)

@@ -13,8 +13,16 @@ class EpilogueArgs:
     def __init__(self, epilogue: Epilogue, channels: int, gains: int = 0) -> None:
         self.vectors = list(map(native.floats, epilogue.tensors))
         addresses = [dense(vector, channels) for vector in self.vectors]
-        activation = epilogue.activation
-        self.fields = (*addresses, epilogue.eps, activation.code, activation.slope, gains)
+        activation, gate = epilogue.activation, dense(epilogue.gate, 3 * channels)
+        self.fields = (
+            *addresses,
+            epilogue.eps,
+            activation.code,
+            activation.slope,
+            gains,
+            gate,
+            epilogue.multiplies,
+        )
 
 
 def statistics(z: Tensor) -> Tensor:
@@ -33,11 +41,11 @@ def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor)
 
 
 def backward(
-    grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool
+    grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The gradient of z, and [2, C] with those of the weight and the bias."""
     grad_z, args, dtype = new_map(z), EpilogueArgs(epilogue, z.shape[1]), z.dtype
     sums = z.new_empty((2, z.shape[1]), dtype=torch.float32)
-    inputs = view(grad, dtype), view(z, dtype), args.fields, from_batch
+    inputs = view(grad, dtype), view(z, dtype), args.fields, from_batch, gated
     native.call("norm_act_backward", *inputs, view(grad_z, dtype), dense(sums, sums.numel()))
     return grad_z, sums

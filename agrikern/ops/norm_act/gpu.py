@@ -12,6 +12,7 @@ from agrikern.ops.triton_common import (
     block_range,
     epilogue_args,
     finish_tile,
+    gate_tile,
     load_norm,
     load_tile,
     load_vector,
@@ -68,30 +69,35 @@ def merge_statistics_kernel(partial, out, pixels, span, channels,
 
 
 @triton.jit(do_not_specialize=["pixels"])
-def forward_kernel(z, z_stride, residual, residual_stride, out, out_stride, pixels, channels,
+def forward_kernel(z, z_stride, residual, residual_stride, out, out_stride, pixels, channels, gate,
                    mean, var, weight, bias, eps, slope,
                    ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
     norm = load_norm(mean, var, weight, bias, eps, c, channels)
     y = finish_tile(load_tile(z, z_stride, p, c, mask), norm, slope, ACT, residual, residual_stride, p, c, mask)
-    store_tile(out, out_stride, p, c, mask, y)
+    store_tile(out, out_stride, p, c, mask, gate_tile(y, gate, c, channels))
 
 
 @triton.jit
-def recompute(grad, grad_stride, z, z_stride, norm, slope, ACT: tl.constexpr, p, c, mask):
-    """g = grad · act′(u), which is zero where masked, and ẑ."""
+def recompute(grad, grad_stride, z, z_stride, norm, slope, ACT: tl.constexpr, GATED: tl.constexpr, p, c, mask):
+    """g = grad · act′(u), which is zero where masked; ẑ; and what reaches z past NAM's gate σ(u)."""
     center, rstd, gain, shift = norm
-    centered = load_tile(z, z_stride, p, c, mask) - center
-    u = centered * (rstd * gain) + shift
-    g = activation_gradient(u, load_tile(grad, grad_stride, p, c, mask), slope, ACT)
-    return g, centered * rstd
+    value, g = load_tile(z, z_stride, p, c, mask), load_tile(grad, grad_stride, p, c, mask)
+    u = (value - center) * (rstd * gain) + shift
+    if GATED:
+        direct = g * tl.sigmoid(u)
+        g = direct * value * (1 - tl.sigmoid(u))
+    else:
+        direct = 0.0
+        g = activation_gradient(u, g, slope, ACT)
+    return g, (value - center) * rstd, direct
 
 
 @triton.jit(do_not_specialize=["pixels", "span"])
 def span_gradients_kernel(grad, grad_stride, z, z_stride, partial, pixels, span, channels,
                           mean, var, weight, bias, eps, slope,
-                          ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+                          ACT: tl.constexpr, GATED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # partial[span] = (Σg·ẑ, Σg)
     begin = tl.program_id(0).to(tl.int64) * span
     count = tl.minimum(span, pixels - begin)
@@ -101,7 +107,7 @@ def span_gradients_kernel(grad, grad_stride, z, z_stride, partial, pixels, span,
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for offset in range(0, count, BLOCK_P):
         mask = (offset + rows < count)[:, None] & (c < channels)[None, :]
-        g, normal = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, begin + offset + rows, c, mask)
+        g, normal, _ = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, GATED, begin + offset + rows, c, mask)
         moments += g * normal
         sums += g
     out = partial + tl.program_id(0) * 2 * channels + c
@@ -112,17 +118,17 @@ def span_gradients_kernel(grad, grad_stride, z, z_stride, partial, pixels, span,
 @triton.jit(do_not_specialize=["pixels"])
 def backward_kernel(grad, grad_stride, z, z_stride, sums, grad_z, pixels, channels,
                     mean, var, weight, bias, eps, slope,
-                    ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+                    ACT: tl.constexpr, GATED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # dz = γ·rstd·(g − mean(g) − ẑ·mean(g·ẑ)). `sums` is None with running statistics.
     p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
     norm = load_norm(mean, var, weight, bias, eps, c, channels)
-    g, normal = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, p, c, mask)
+    g, normal, direct = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, GATED, p, c, mask)
     if sums is not None:
         g -= load_vector(sums + channels, c, channels, 0.0) / pixels
         g -= normal * (load_vector(sums, c, channels, 0.0) / pixels)
     _, rstd, gain, _ = norm
-    store_tile(grad_z, channels, p, c, mask, g * (rstd * gain))
+    store_tile(grad_z, channels, p, c, mask, g * (rstd * gain) + direct)
 # fmt: on
 
 
@@ -155,15 +161,26 @@ def statistics(z: Tensor) -> Tensor:
 def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
     work = _Work(z)
     arguments = *map_args(z), *map_args(residual), *map_args(out), work.pixels, work.channels
-    launch(forward_kernel, work.grid, z, *arguments, **epilogue_args(epilogue), **work.blocks)
+    launch(
+        forward_kernel,
+        work.grid,
+        z,
+        *arguments,
+        epilogue.gate,
+        **epilogue_args(epilogue),
+        **work.blocks,
+    )
     return out
 
 
 def backward(
-    grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool
+    grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
     work, grad_z = _Work(z), new_map(z)
-    maps, options = (*map_args(grad), *map_args(z)), epilogue_args(epilogue) | work.blocks
+    maps, options = (
+        (*map_args(grad), *map_args(z)),
+        epilogue_args(epilogue) | work.blocks | {"GATED": gated},
+    )
     partial = work.new_partial(z)
     sizes = work.pixels, work.span, work.channels
     launch(span_gradients_kernel, work.span_grid, z, *maps, partial, *sizes, **options)

@@ -13,22 +13,10 @@ from agrikern.layers.fusion import Binder, Feature, Step, chain
 from agrikern.layers.fusion.weighted import WeightedConcat, WeightedSum
 from agrikern.ops import Activation
 from agrikern.ops.bifpn import MAX_SOURCES
-from agrikern.swap.matchers.parts import part
+from agrikern.swap.matchers.parts import constants, part
 from agrikern.swap.probe import Kind, prove
 
-OPERATIONS = (
-    "_softmax",
-    "add",
-    "convolution",
-    "div",
-    "empty",
-    "mul",
-    "native_batch_norm",
-    "relu",
-    "sigmoid",
-    "silu",
-    "sum",
-)
+OPERATIONS = "_softmax add convolution div empty mul native_batch_norm relu sigmoid silu sum"
 
 
 class Variant(NamedTuple):
@@ -73,7 +61,6 @@ def _prove_vector(block: nn.Module, method: Callable[..., Any], name: str, count
         key for key, child in block.named_children() if next(child.parameters(), None) is not None
     ]
     conv = next((m for m in block.modules() if isinstance(m, nn.Conv2d)), None)
-    constants = [value for value in vars(block).values() if type(value) is float]
 
     def variants(seen: Counter[str]) -> Iterator[Binder]:
         smooth = ["silu"] * bool(seen["silu"] or seen["sigmoid"])
@@ -87,12 +74,14 @@ def _prove_vector(block: nn.Module, method: Callable[..., Any], name: str, count
         )
         activations = [None] * bool(seen["cat"]) + ["none", *smooth, *rectified]
         for normalization, eps, activation in product(
-            normalizations, dict.fromkeys([*constants, 1e-4, 0.0]), activations
+            normalizations, constants(block, 1e-4, 0.0), activations
         ):
             yield Variant(name, normalization, eps, activation, tail).bind
 
     channels = conv.in_channels if conv else 6
-    kind = Kind(OPERATIONS, lambda batch, height, width: [(batch, channels, height, width)] * count)
+    kind = Kind(
+        OPERATIONS.split(), lambda batch, height, width: [(batch, channels, height, width)] * count
+    )
     return prove(block, method, kind, variants)
 
 

@@ -29,7 +29,7 @@ def match(block: nn.Module, method: Callable[..., Any]) -> Binder | None:
     rows: dict[Node, int] = {record.nodes[0]: -1} | {node: row for row, node in enumerate(calls)}
 
     def read(node: Node) -> Any:
-        return [rows.get(x) for x in node.inputs] if node.op == "list" else rows.get(node)
+        return tuple(map(rows.get, node.inputs)) if node.op == "list" else rows.get(node)
 
     seen = [(node.path, read(node.inputs[0])) for node in calls]
     names = block.get_submodule("model")._modules

@@ -1,0 +1,119 @@
+"""HorNet's recursive gated convolution, and the blocks built of it."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from agrikern.layers.csp import CrossStage
+from agrikern.layers.fusion import Layer, Refusal, Step, fused
+from agrikern.layers.fusion.flow import check_stock
+from agrikern.layers.fusion.transformer import GatedConv, hor_block
+from agrikern.runtime.backend import without_autocast
+
+
+class GnConv(Layer):
+    """A depthwise 7×7 conv whose parts gate each other in `order` steps, each twice as wide."""
+
+    def __init__(self, channels: int, order: int = 5, scale: float = 1.0) -> None:
+        super().__init__()
+        if order < 1:
+            raise ValueError(f"order must be at least 1, got {order}")
+        if channels % 2 ** (order - 1):
+            raise ValueError(
+                f"gnconv of order {order} needs channels divisible by {2 ** (order - 1)}, got {channels}"
+            )
+        self.widths, self.scale = [channels >> i for i in reversed(range(order))], scale
+        gates = sum(self.widths)
+        self.proj_in = nn.Conv2d(channels, 2 * channels, 1)
+        self.dwconv = nn.Conv2d(gates, gates, 7, padding=3, groups=gates)
+        self.proj_out = nn.Conv2d(channels, channels, 1)
+        self.pws = nn.ModuleList(nn.Conv2d(width, 2 * width, 1) for width in self.widths[:-1])
+
+    def _step(self) -> Step:
+        check_stock(self)
+        return GatedConv.of(self.proj_in, self.dwconv, [*self.pws, self.proj_out], self.scale)
+
+    @fused(_step)
+    def forward(self, x: Tensor) -> Tensor:
+        y, rest = self.proj_in(x).split((self.widths[0], sum(self.widths)), 1)
+        gates = self.dwconv(rest)
+        gates = gates if self.scale == 1 else gates * self.scale
+        # A product of five factors can pass 65,504 where the result does not.
+        narrow = gates.dtype is torch.float16
+        links: list[Any] = [*self.pws, self.proj_out]
+        with without_autocast(x) if narrow else nullcontext():
+            for gate, link in zip(gates.split(self.widths, 1), links, strict=True):
+                y = (
+                    F.conv2d(y.float() * gate, link.weight.float(), link.bias.float())
+                    if narrow
+                    else link(y * gate)
+                )
+        return y.to(gates.dtype)
+
+
+class HorBlock(Layer):
+    """A gnconv and an MLP, each a residual branch behind a LayerNorm over the channels.
+
+    In training, each branch is dropped for a share `drop_path` of the images.
+    """
+
+    def __init__(
+        self, channels: int, drop_path: float = 0.0, layer_scale: float = 1e-6, order: int = 5
+    ) -> None:
+        super().__init__()
+        if not 0 <= drop_path < 1:
+            raise ValueError(f"drop_path must be at least 0 and below 1, got {drop_path}")
+        self.norm1 = nn.LayerNorm(channels, eps=1e-6)
+        self.gnconv = GnConv(channels, order)
+        self.norm2 = nn.LayerNorm(channels, eps=1e-6)
+        self.pwconv1, self.pwconv2 = (
+            nn.Linear(channels, 4 * channels),
+            nn.Linear(4 * channels, channels),
+        )
+        self.gamma1, self.gamma2 = (
+            nn.Parameter(torch.full((channels,), layer_scale)) if layer_scale > 0 else None
+            for _ in range(2)
+        )
+        self.drop_path = drop_path
+
+    def _step(self) -> Step:
+        if self.drop_path and self.training:
+            raise Refusal("it drops paths")
+        check_stock(self)
+        norms, linears = (self.norm1, self.norm2), (self.pwconv1, self.pwconv2)
+        return hor_block(norms, self.gnconv._step(), linears, (self.gamma1, self.gamma2))
+
+    def _add(self, x: Tensor, branch: Tensor, gamma: Tensor | None) -> Tensor:
+        branch = branch if gamma is None else branch * gamma[:, None, None]
+        if self.drop_path and self.training:
+            branch = branch * F.dropout(torch.ones_like(branch[:, :1, :1, :1]), self.drop_path)
+        return x + branch
+
+    @fused(_step)
+    def forward(self, x: Tensor) -> Tensor:
+        x = self._add(
+            x, self.gnconv(self.norm1(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)), self.gamma1
+        )
+        hidden = F.gelu(self.pwconv1(self.norm2(x.permute(0, 2, 3, 1))))
+        return self._add(x, self.pwconv2(hidden).permute(0, 3, 1, 2), self.gamma2)
+
+
+class C3HB(CrossStage):
+    """C3 with HorBlocks. As in the forks, `shortcut` and `groups` have no effect."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        repeats: int = 1,
+        shortcut: bool = True,
+        groups: int = 1,
+        expansion: float = 0.5,
+    ) -> None:
+        hidden = int(out_channels * expansion)
+        super().__init__(
+            in_channels, out_channels, hidden, (HorBlock(hidden) for _ in range(repeats))
+        )

@@ -1,0 +1,62 @@
+"""BoTNet's self-attention over a map, on PyTorch's `scaled_dot_product_attention`.
+
+Position terms ride along as extra query and key features. That keeps the fused attention kernels,
+which a bias with a gradient would rule out, and no pixels × pixels tensor is stored.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Relative(NamedTuple):
+    """Logit (i, j) gains qᵢ · (rows[yⱼ − yᵢ] + columns[xⱼ − xᵢ]). Offset 0 is each table's middle.
+
+    An offset past the end of a table takes its last entry, so any map size works.
+    """
+
+    rows: Tensor  # [2H − 1, depth]
+    columns: Tensor  # [2W − 1, depth]
+
+
+class Absolute(NamedTuple):
+    """Logit (i, j) gains (rows[yᵢ] + columns[xᵢ]) · qⱼ, on a map of the tables' own size."""
+
+    rows: Tensor  # [1, heads, depth, H, 1]
+    columns: Tensor  # [1, heads, depth, 1, W]
+
+
+def self_attention(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, position: Relative | Absolute | None
+) -> Tensor:
+    """Of maps [B, heads · depth, H, W]. The result is channels-last."""
+    batch, channels, height, width = v.shape
+    depth = channels // heads
+    # [B, H, W, heads, depth]
+    q, k, v = (x.permute(0, 2, 3, 1).unflatten(3, (heads, depth)) for x in (q, k, v))
+    queries, keys = [q], [k]
+    if isinstance(position, Relative):
+        for axis, table in enumerate(position, 1):
+            index = torch.arange(q.shape[axis], device=q.device)
+            offsets, reach = index - index[:, None], table.shape[0] // 2
+            near = F.embedding(offsets.clamp(-reach, reach) + reach, table).to(q.dtype)
+            queries.append(torch.einsum(f"byxhd,{'yx'[axis - 1]}jd->byxhj", q, near))
+            one_hot = (offsets == 0).to(q.dtype)[:, None]
+            keys.append((one_hot[:, None] if axis == 1 else one_hot).expand_as(queries[-1]))
+    elif position is not None:
+        queries.append(
+            (position.rows + position.columns).permute(0, 3, 4, 1, 2).to(q.dtype).expand_as(q)
+        )
+        keys.append(q)
+    if position is not None:  # the fused kernels want one depth for all three, a multiple of 8
+        used = sum([part.shape[4] for part in queries])
+        padding = [q.new_zeros((batch, height, width, heads, (used + 7) // 8 * 8 - used))]
+        q, k = torch.cat(queries + padding, 4), torch.cat(keys + padding, 4)
+        v = F.pad(v, (0, q.shape[4] - depth))
+    q, k, v = (x.flatten(1, 2).transpose(1, 2).contiguous() for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, scale=scale)[..., :depth]
+    return (
+        out.transpose(1, 2).reshape(batch, height, width, channels).contiguous().permute(0, 3, 1, 2)
+    )

@@ -1,0 +1,24 @@
+from typing import Any
+
+from torch import Tensor
+
+from agrikern.ops import soft_encoding
+from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+
+
+def case(name: str, shape: Shape, codes: int, timed: bool = False) -> Case:
+    def call(self: Any, x: Tensor) -> Tensor:
+        # Scales close together, so that several codewords share each pixel.
+        return soft_encoding(x, self.codewords, self.scale / shape[1] - 0.5)
+
+    return Case(
+        name, lambda: Call(call, codewords=(codes, shape[1]), scale=(codes,)), [shape], timed
+    )
+
+
+CASES = [
+    case("64-codes", (2, 80, 5, 7), 64),
+    case("odd", (3, 17, 9, 4), 13),
+    case("one-pixel", (2, 7, 1, 1), 3),
+    *(case(name, (4, c, side, side), 64, timed=True) for name, (c, side) in PYRAMID.items()),
+]
