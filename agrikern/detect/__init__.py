@@ -1,4 +1,4 @@
-"""Detection losses, which need only PyTorch, and with the `detect` extra data, metrics and training."""
+"""Detection losses, and with the `detect` extra the data, metrics and training."""
 
 from agrikern.detect.losses import ComputeLoss, ComputeLossOTA, FocalLoss
 

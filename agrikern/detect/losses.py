@@ -204,7 +204,7 @@ def _last_writes(size: int, rows: Tensor, values: Tensor, valid: Tensor | None) 
 
 
 class ComputeLossOTA(ComputeLoss):
-    """YOLOv7's loss: YOLOv5's matches are candidates, which go to the targets that they fit best."""
+    """YOLOv7's loss: YOLOv5's matches are candidates, which go to the targets that fit best."""
 
     def __call__(
         self, predictions: Sequence[Tensor], targets: Tensor, images: Tensor | None = None

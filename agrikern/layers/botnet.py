@@ -110,7 +110,8 @@ class BoT3(CrossStage):
     ) -> None:
         if inner_expansion != 1 or not expansion > 0:
             raise ValueError(
-                f"BoT3 needs a positive expansion and an inner_expansion of 1, got {expansion} and {inner_expansion}"
+                "BoT3 needs a positive expansion and an inner_expansion of 1, "
+                f"got {expansion} and {inner_expansion}"
             )
         hidden = int(out_channels * expansion)
         blocks = (

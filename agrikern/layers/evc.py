@@ -86,15 +86,12 @@ class LightMLP(Layer):
         )
         self.linear = nn.Linear(channels, channels).requires_grad_(False)
         self.norm1, self.norm2 = nn.GroupNorm(1, channels), nn.GroupNorm(1, channels)
-        self.mlp: Any = nn.ModuleDict(
-            {
-                "fc1": nn.Conv2d(channels, 4 * channels, 1),
-                "fc2": nn.Conv2d(4 * channels, channels, 1),
-            }
-        )
-        for name in ("fc1", "fc2"):
-            nn.init.trunc_normal_(self.mlp[name].weight, std=0.02)
-            nn.init.zeros_(self.mlp[name].bias)
+        widen: Any = nn.Conv2d(channels, 4 * channels, 1)
+        narrow: Any = nn.Conv2d(4 * channels, channels, 1)
+        for conv in (widen, narrow):
+            nn.init.trunc_normal_(conv.weight, std=0.02)
+            nn.init.zeros_(conv.bias)
+        self.mlp: Any = nn.ModuleDict({"fc1": widen, "fc2": narrow})
         self.layer_scale_1, self.layer_scale_2 = (
             nn.Parameter(torch.full((channels,), 1e-5)) for _ in range(2)
         )
@@ -128,7 +125,7 @@ class EVCBlock(Layer):
         super().__init__()
         if out_channels not in (None, channels) or channels < 4:
             raise ValueError(
-                f"EVCBlock keeps its channels and needs at least 4, got {channels} and {out_channels}"
+                f"EVCBlock keeps its channels and needs 4, got {channels} and {out_channels}"
             )
         self.conv1 = nn.Conv2d(channels, channels, 7, padding=3, bias=False)
         self.bn1, self.act1, self.maxpool = (

@@ -23,7 +23,8 @@ class GnConv(Layer):
             raise ValueError(f"order must be at least 1, got {order}")
         if channels % 2 ** (order - 1):
             raise ValueError(
-                f"gnconv of order {order} needs channels divisible by {2 ** (order - 1)}, got {channels}"
+                f"gnconv of order {order} needs channels divisible by {2 ** (order - 1)}, "
+                f"got {channels}"
             )
         self.widths, self.scale = [channels >> i for i in reversed(range(order))], scale
         gates = sum(self.widths)

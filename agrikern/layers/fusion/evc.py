@@ -52,7 +52,7 @@ class CenterGate(Step):
 def visual_center(
     units: Sequence[Unit], encode: Encode, norm: nn.Module, linear: nn.Module
 ) -> Step:
-    """`units` are the bottleneck's three, its shortcut's, and the projection before the encoding."""
+    """`units` are the bottleneck's three, its shortcut's, and the encoding's projection."""
     narrow, middle, widen, shortcut, projection = units
     bottleneck = Sum([chain(*shortcut), chain(*narrow, RELU, *middle, RELU, *widen)])
     gate = CenterGate(chain(*projection, RELU, encode), norm, linear)

@@ -1,4 +1,4 @@
-"""gnconv's step: a depthwise conv times a gate. The conv's own output is neither written nor kept."""
+"""gnconv's step: a depthwise conv times a gate. The conv's output is neither written nor kept."""
 
 from types import ModuleType
 from typing import Any

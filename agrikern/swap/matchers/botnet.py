@@ -1,4 +1,4 @@
-"""BoTNet's MHSA: without positions, as in the YOLO forks, or with the usual port's or the paper's."""
+"""BoTNet's MHSA: the YOLO forks' without positions, the usual port's, and the paper's."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
