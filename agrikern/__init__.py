@@ -1,12 +1,13 @@
 """Fused CPU and GPU kernels for the blocks of agricultural YOLO detectors."""
 
-from agrikern import layers, models, ops, testing
+from agrikern import detect, layers, models, ops, testing
 from agrikern.models import load
 from agrikern.runtime.backend import use_backend
 from agrikern.swap import accelerate, explain, freeze, restore
 
 __all__ = [
     "accelerate",
+    "detect",
     "explain",
     "freeze",
     "layers",

@@ -6,6 +6,7 @@ import typer
 
 from agrikern.cli.bench import bench
 from agrikern.cli.info import info
+from agrikern.cli.run import run
 from agrikern.cli.verify import verify
 from agrikern.runtime.backend import KernelError
 
@@ -17,6 +18,8 @@ app = typer.Typer(
 )
 for command in (info, verify, bench):
     app.command()(command)
+# Everything after the script's name is the script's own.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 
 
 def main() -> None:

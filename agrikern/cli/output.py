@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 Filters = Annotated[
     list[str] | None,
-    typer.Argument(help="Parts of case names, such as op/conv, layer/c3 or yolov5s. Default: all."),
+    typer.Argument(help="Parts of case names, such as op/conv or yolov5s, or model files. Default: all."),
 ]
 JsonPath = Annotated[
     Path | None, typer.Option("--json", help="Write the results to this file.", dir_okay=False)

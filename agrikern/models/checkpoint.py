@@ -32,6 +32,11 @@ def load(path: str | PathLike[str]) -> Detector:
             f"{path}: holds no detector with its YAML. For a bare state dict, use "
             "agrikern.models.create(...).load_state_dict"
         )
+    if "anchors" not in saved.yaml:
+        raise ModelError(
+            f"{path}: has no anchors, so it is not a YOLOv5 or YOLOv7. Load it with its own "
+            "library, then use agrikern.accelerate and agrikern.testing.assert_parity"
+        )
     with torch.random.fork_rng(devices=[]):
         model = Detector(saved.yaml, origin=str(path))
     modules, state = dict(pickles.named_modules(saved)), pickles.state_dict(saved)

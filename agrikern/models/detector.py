@@ -27,7 +27,7 @@ class Detector(Layer):
         except ValueError as error:
             raise ModelError(f"{origin}: {error}") from None
         self.yaml = copy.deepcopy(config)
-        self.nc = description.num_classes
+        self.nc, self.in_channels = description.num_classes, description.in_channels
         self.names = {i: str(i) for i in range(self.nc)}
         self.model: Any = nn.Sequential()
         self.save: list[int] = []  # the rows that a later one than the next reads

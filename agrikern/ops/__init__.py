@@ -16,11 +16,11 @@ from agrikern.ops.focal import focal_loss
 from agrikern.ops.gates import cbam
 from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.max_pool import max_pool_2x2
-from agrikern.ops.nam import nam
+from agrikern.ops.norm_gate import nam
 from agrikern.ops.norm import Norm
 from agrikern.ops.norm_act import batch_norm_act
 from agrikern.ops.pyramid import pyramid_pool
-from agrikern.ops.simam import simam
+from agrikern.ops.energy import simam
 
 __all__ = [
     "Activation",

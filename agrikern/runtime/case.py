@@ -24,16 +24,19 @@ class Case:
     shapes: Sequence[Shape | list[Shape]]  # one per argument; a list is a list argument
     timed: bool = False  # a real size, which `bench` times; otherwise small and awkward
     trainable: bool = True
+    keeps_weights: bool = False  # a user's checkpoint, which `build` does not randomise
 
     def build(self, batch_size: int | None = None) -> tuple[nn.Module, tuple[Any, ...]]:
         """A module with every parameter and statistic randomised, and its inputs. Seeded."""
         generator = torch.Generator().manual_seed(0)
         with torch.random.fork_rng(devices=[]):
             module = self.module()
-        randomize(module, generator)
+        if not self.keeps_weights:
+            randomize(module, generator)
 
         def draw(shape: Shape) -> Tensor:
-            return torch.randn((batch_size or shape[0], *shape[1:]), generator=generator)
+            sample = torch.rand if self.keeps_weights else torch.randn  # trained on images
+            return sample((batch_size or shape[0], *shape[1:]), generator=generator)
 
         return module, tree_map(draw, tuple(self.shapes), is_leaf=_is_shape)
 
@@ -64,13 +67,15 @@ def randomize(module: nn.Module, generator: torch.Generator) -> None:
     """
     for owner in module.modules():
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
-            is_statistic = name in ("running_mean", "running_var")
+            is_statistic = name in ("running_mean", "running_var", "weight_gamma")
             if tensor is None or not (is_statistic or isinstance(tensor, nn.Parameter)):
                 continue
             normal = torch.randn(tensor.shape, generator=generator, device="cpu")
             near_one = 0.5 + torch.rand(tensor.shape, generator=generator, device="cpu")
             if name == "running_var":
                 tensor.copy_(near_one)
+            elif name == "weight_gamma":  # the scale of SAC's standardised weight
+                tensor.copy_(near_one * (GAIN / owner.get_parameter("weight")[0].numel()) ** 0.5 / 2)
             elif name == "weight" and isinstance(owner, NORMS):
                 tensor.copy_(near_one * normal.sign())
             elif tensor.ndim > 1:

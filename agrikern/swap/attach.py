@@ -82,6 +82,30 @@ def _wrap(block: nn.Module) -> None:
         block.__dict__["forward"] = MethodType(wrapped, block)
 
 
+def is_facade(model: nn.Module) -> bool:
+    """Whether it is ultralytics' `YOLO`, which holds the network and drives training."""
+    return {"callbacks", "predictor", "trainer"} <= vars(model).keys()
+
+
+def network_of(model: Any) -> nn.Module:
+    check_model(model)
+    return network_of(model.model) if is_facade(model) else model
+
+
+def _accelerate_trainer(trainer: Any) -> None:
+    """The trainer builds its own model. Its DDP workers get this callback too, by its name."""
+    accelerate(trainer.model)
+    if trainer.ema:
+        accelerate(trainer.ema.ema)
+
+
+def _set_training_callback(facade: Any, wanted: bool) -> None:
+    event = "on_pretrain_routine_end"
+    others = [callback for callback in facade.callbacks[event] if callback is not _accelerate_trainer]
+    facade.callbacks[event] = others + [_accelerate_trainer] * wanted
+    facade.predictor = None  # it holds a copy of the network as it was
+
+
 def accelerate(model: M) -> M:
     """Switches every block that is proven equal to a fused one over to it, in place.
 
@@ -89,6 +113,8 @@ def accelerate(model: M) -> M:
     live weights. `explain` lists what was switched and what was left alone.
     """
     check_model(model)
+    if is_facade(model):
+        _set_training_callback(model, wanted=True)
     for block in reversed(list(model.modules())):  # children first
         if isinstance(block, Layer):
             block.__dict__.pop(FLAG, None)
@@ -106,6 +132,8 @@ def accelerate(model: M) -> M:
 def restore(model: M) -> M:
     """Switches every block back to its plain PyTorch forward, in place."""
     check_model(model)
+    if is_facade(model):
+        _set_training_callback(model, wanted=False)
     for block in model.modules():
         if isinstance(block, Layer):
             block.__dict__[FLAG] = False

@@ -14,7 +14,8 @@ from agrikern.layers.fusion.leaves import Child
 from agrikern.layers.fusion.wrapper import FLAG, binder_of, step_filter
 from agrikern.runtime.backend import setting
 from agrikern.runtime.op import record_choices
-from agrikern.swap.attach import check_model, describe, entry_method, is_torch_class
+from agrikern.swap import habits
+from agrikern.swap.attach import check_model, describe, entry_method, is_facade, network_of, is_torch_class
 from agrikern.swap.freeze import Frozen
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity)
@@ -28,6 +29,7 @@ class Explanation:
     skipped: dict[str, str] = field(default_factory=dict)  # the reason
     kernels: dict[str, list[str]] = field(default_factory=dict)  # what ran for the example
     classes: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # on habits of the host that cost the user
 
     def __str__(self) -> str:
         rows = [("module", "class", "runs as")]
@@ -39,9 +41,12 @@ class Explanation:
             rows.append((name or "(root)", cls, note + (f"  [{'; '.join(ran)}]" if ran else "")))
         widths = [max(len(row[i]) for row in rows) for i in range(2)]
         lines = [f"{name:{widths[0]}}  {cls:{widths[1]}}  {note}" for name, cls, note in rows]
-        return "\n".join(
-            [*lines, f"{len(self.accelerated)} accelerated, {len(self.skipped)} left alone"]
-        )
+        return "\n".join([*lines, self.summary()])
+
+    def summary(self) -> str:
+        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(self.accelerated.values()).most_common())
+        counts = f"{len(self.accelerated)} accelerated{kinds and f' ({kinds})'}, {len(self.skipped)} left alone"
+        return "\n".join([counts, *(f"Note: {note}" for note in self.notes)])
 
 
 def explain(model: nn.Module, example: Any = None) -> Explanation:
@@ -49,11 +54,11 @@ def explain(model: nn.Module, example: Any = None) -> Explanation:
     check_model(model)
     frozen = model if isinstance(model, Frozen) else None
     model = frozen.model if frozen else model
-    report = Explanation()
+    report = Explanation(notes=[] if frozen else habits.notes(model))
     covered: set[nn.Module] = set()  # modules that an accelerated block runs inside its own step
     for name, block in model.named_modules():
         is_stock = is_torch_class(type(block))
-        if type(block) in CONTAINERS or block in covered:
+        if type(block) in CONTAINERS or is_facade(block) or block in covered:
             continue
         report.classes[name] = type(block).__name__
         try:
@@ -71,7 +76,7 @@ def explain(model: nn.Module, example: Any = None) -> Explanation:
         called = {part.module for part in step.walk() if isinstance(part, Child)}
         covered |= _members(block, called)
     if example is not None:
-        report.kernels.update(_kernels(frozen or copy.deepcopy(model), example))
+        report.kernels.update(_kernels(frozen or copy.deepcopy(network_of(model)), example, "model" * is_facade(model)))
     return report
 
 
@@ -120,8 +125,8 @@ class _Recorded(Step):
         return self.step.accepts(x)
 
 
-def _kernels(model: nn.Module, example: Any) -> dict[str, list[str]]:
-    blocks = (model.model if isinstance(model, Frozen) else model).named_modules()
+def _kernels(model: nn.Module, example: Any, prefix: str) -> dict[str, list[str]]:
+    blocks = (model.model if isinstance(model, Frozen) else model).named_modules(prefix=prefix)
     names = {block: name for name, block in blocks}
     kernels: dict[str, list[str]] = {}
 

@@ -10,7 +10,7 @@ from agrikern.layers.fusion import Refusal, Step, chain
 from agrikern.layers.fusion.leaves import Child
 from agrikern.layers.fusion.wrapper import FLAG, can_fuse, run
 from agrikern.runtime.op import FLOATING
-from agrikern.swap.attach import accelerate, check_model, describe
+from agrikern.swap.attach import accelerate, describe, network_of
 
 
 class Frozen(nn.Module):
@@ -58,7 +58,7 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
     BN, RepConv's branches and the implicit layers are folded into the convs, and the weights are
     packed once. Later changes to `model` do not reach it.
     """
-    check_model(model)
+    model = network_of(model)
     if dtype is not None and dtype not in FLOATING:
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
     if isinstance(model, Frozen):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from agrikern.layers.fusion import Binder, Refusal, Step
 from agrikern.layers.fusion.flow import check_unobserved
@@ -15,7 +15,8 @@ from agrikern.swap.copies import SCALARS
 from agrikern.swap.matchers import PROBED, TRACED, loop
 
 _SCALARS = (*SCALARS, type(None))
-_NOT_SETTINGS = {*nn.Module().__dict__, FLAG}
+# A DataParallel replica has two more attributes, and its parameters as plain tensors.
+_NOT_SETTINGS = {*nn.Module().__dict__, FLAG, "_is_replica", "_former_parameters"}
 
 # A binder, or the reason for none. A probed block's key holds its descendants' settings too.
 _proven: dict[Any, Binder | str] = {}
@@ -50,7 +51,7 @@ def _children(block: nn.Module) -> tuple[Any, ...]:
 def configuration(block: Any) -> tuple[Any, ...]:
     """What a forward may depend on besides tensors. A change here calls for a new proof."""
     members, cls = block.__dict__, block.__class__
-    settings = [(name, _setting(x)) for name, x in members.items() if name not in _NOT_SETTINGS]
+    settings = [(name, _setting(x)) for name, x in members.items() if name not in _NOT_SETTINGS and not isinstance(x, Tensor)]
     defaults = [_setting(getattr(block, name)) for name in _class_settings(cls)]
     routes = [_setting(layer.f) for layer in loop.layers_of(block)]
     return (cls, _children(block), *settings, *defaults, *routes)

@@ -18,7 +18,7 @@ from agrikern.runtime.case import randomize
 from agrikern.runtime.op import record_choices
 from agrikern.runtime.parity import Finding, Setting, Verdict
 from agrikern.swap import Frozen, accelerate, explain, freeze
-from agrikern.swap.attach import check_model
+from agrikern.swap.attach import network_of
 
 OUTPUT_LIMIT = 1e-4  # for a whole model in fp32
 
@@ -64,15 +64,24 @@ def _whole_output(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> 
 
 def check_blocks(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> Verdict:
     """Findings for an accelerated model, in the order in which its blocks run."""
-    findings, generator = [], torch.Generator().manual_seed(0)
-    for name, arguments in _block_inputs(model, inputs, setting).items():
-        block = copy.deepcopy(model.get_submodule(name))
-        randomize(block, generator)
-        label = f"{name or 'the model'} ({type(block).__name__})"
-        verdict = parity.check(block, arguments, setting)
-        findings += [f._replace(name=f"{label}: {f.name}") for f in verdict.findings]
+    arguments, generator = _block_inputs(model, inputs, setting), torch.Generator().manual_seed(0)
+
+    def of_blocks(own_weights: bool) -> list[Finding]:
+        findings = []
+        for name, given in arguments.items():
+            block = copy.deepcopy(model.get_submodule(name))
+            if not own_weights:
+                randomize(block, generator)
+            label = f"{name or 'the model'} ({type(block).__name__})"
+            verdict = parity.check(block, given, setting)
+            findings += [f._replace(name=f"{label}: {f.name}") for f in verdict.findings]
+        return findings
+
+    findings = of_blocks(own_weights=False)
     if setting.mode == "inference" and setting.dtype is torch.float32:
-        findings += _whole_output(model, inputs, setting)
+        whole = _whole_output(model, inputs, setting)
+        # A fault that only the model's own weights bring out is traced to its block too.
+        findings += whole if Verdict(whole).passed else of_blocks(own_weights=True) + whole
     return Verdict(findings)
 
 
@@ -82,7 +91,7 @@ def assert_parity(model: nn.Module, example: Any, dtype: torch.dtype = torch.flo
     It checks a copy, accelerated, on the model's device, at inference and in training. The message
     names the first block that differs, and by how much.
     """
-    check_model(model)
+    model = network_of(model)
     if isinstance(model, Frozen):
         raise TypeError(
             "model must be the original, not a frozen one; its frozen form is checked too"

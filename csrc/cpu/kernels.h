@@ -160,7 +160,7 @@ void max_pool_backward(Team& team, Map grad, Map x, Map grad_x);
 void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, float stride,
                   void* logits, void* rows, Index rows_per_image);
 
-// simam.cpp. `statistics` is [B][2][C]: each plane's mean, and its unbiased variance plus λ.
+// energy.cpp. `statistics` is [B][2][C]: each plane's mean, and its unbiased variance plus λ.
 void simam_forward(Team& team, Map x, float lambda, float* statistics, Map out);
 void simam_backward(Team& team, Map grad, Map x, const float* statistics, Map grad_x);
 

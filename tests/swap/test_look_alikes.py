@@ -43,9 +43,9 @@ def drops_a_result(self, x):
     return self.a(x)
 
 
-def shares_a_result(self, x):
+def splits_what_it_reads_again(self, x):
     y = self.a(x)
-    return torch.cat([x, y, self.b(y)], 1)
+    return torch.cat([y, *y.chunk(2, 1)], 1)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,8 @@ def shares_a_result(self, x):
         (overwrites_its_input, "in place"),
         (keeps_a_feature, "stores a tensor"),
         (counts_its_calls, "changes `calls`"),
-        (drops_a_result, "share or drop"),
-        (shares_a_result, "share or drop"),
+        (drops_a_result, "drop a result"),
+        (splits_what_it_reads_again, "read elsewhere"),
     ],
 )
 def test_wiring_look_alikes(forward, reason):

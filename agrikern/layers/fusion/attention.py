@@ -27,8 +27,8 @@ from agrikern.ops.atrous.reference import standardize
 from agrikern.ops.attention import Absolute, Relative, self_attention
 from agrikern.ops.conv.arguments import Geometry
 from agrikern.ops.criss_cross import attend_projected
-from agrikern.ops.nam import gate_table
-from agrikern.ops.nam.reference import weighted
+from agrikern.ops.norm_gate import gate_table
+from agrikern.ops.norm_gate.reference import weighted
 from agrikern.runtime.backend import autocast_dtype
 from agrikern.runtime.maps import widened
 

@@ -111,7 +111,7 @@ class Chain(Step):
     @property
     def kind(self) -> str:  # type: ignore[override]
         kinds = [step.kind for step in self.steps if step.kind]
-        return next((kind for kind in kinds if kind not in ("conv", "norm")), "chain")
+        return next((kind for kind in kinds if kind not in ("conv", "norm", "max_pool")), "chain")
 
     def __call__(self, x: Feature) -> Feature:
         return run_in_series(self.steps, x)

@@ -59,4 +59,10 @@ class LayerLoop(Step):
         return self.steps
 
     def frozen(self, dtype: torch.dtype) -> Step:
-        return LayerLoop([step.frozen(dtype) for step in self.steps], self.routes)
+        return type(self)([step.frozen(dtype) for step in self.steps], self.routes)
+
+
+class Graph(LayerLoop):
+    """The same routing inside one block."""
+
+    kind = "graph"

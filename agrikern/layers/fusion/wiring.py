@@ -34,6 +34,37 @@ class Concatenate(Step):
         return x.is_list
 
 
+class Add(Step):
+    """Of a list of two."""
+
+    def __call__(self, x: Feature) -> Feature:
+        first, second = x.items
+        return chain().plus(second, first)
+
+    def accepts(self, x: Feature) -> bool:
+        return x.is_list
+
+
+@dataclass(slots=True)
+class Split(Step):
+    """Along dimension 1, into so many chunks or into these sizes. Kernels read a slice in place."""
+
+    sizes: int | tuple[int, ...]
+
+    def __call__(self, x: Feature) -> Feature:
+        whole, wrap = (x.map, x.with_map) if x.is_map else (x.plain(), x.with_value)
+        parts = whole.chunk(self.sizes, 1) if isinstance(self.sizes, int) else whole.split(self.sizes, 1)
+        return x.with_value(list(map(wrap, parts)))
+
+
+@dataclass(slots=True)
+class Part(Step):
+    index: int
+
+    def __call__(self, x: Feature) -> Feature:
+        return x.items[self.index]
+
+
 @dataclass(slots=True)
 class Branches(Step):
     """Runs each step on the input, and concatenates. `order` lists the steps as they are joined."""

@@ -23,6 +23,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 step_filter: ContextVar[Callable[[nn.Module, Step], Step] | None] = ContextVar(
     "steps", default=None
 )
+own_hooks: set[int] = set()  # ids of global hooks that do not need to see every module
 
 
 class Layer(nn.Module):
@@ -84,7 +85,7 @@ def can_fuse(x: Any) -> bool:
         return False
     if (
         torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_pre_hooks.keys() - own_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     ):

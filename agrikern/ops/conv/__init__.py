@@ -18,7 +18,7 @@ from agrikern.ops.conv import arguments, phases, reference
 from agrikern.ops.conv.arguments import Filter, Geometry, Pair, Source
 from agrikern.ops.depthwise import depthwise_bn_act
 from agrikern.ops.layout import channels_last, in_layout
-from agrikern.ops.nam.reference import apply_gate
+from agrikern.ops.norm_gate.reference import apply_gate
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import OP as NORM_OP
 from agrikern.ops.norm_act import batch_norm_act

@@ -1,8 +1,9 @@
-"""Any block that only wires its children: in series, through concatenations and through sums.
+"""Any block that only wires its children: in series, and through splits, concatenations and sums.
 
-That covers Conv, Bottleneck, C3, SPP, SPPF, SPPCSPC, RepConv, MP and Concat under any names.
+That covers Conv, Bottleneck, C3, C2f, SPP, SPPF, SPPCSPC, RepConv, MP and Concat under any names.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -10,9 +11,12 @@ from typing import Any
 from torch import nn
 
 from agrikern.layers.fusion import Binder, Branches, Concatenate, Pyramid, Refusal, Sum, chain
+from agrikern.layers.fusion.loop import Graph
+from agrikern.layers.fusion.wiring import Add, Part, Split
 from agrikern.swap.trace import Node, Trace, child_at, trace
 
 Member = Callable[[Any], Any]  # gives one of chain's members for a block
+JOINS = {"cat": Concatenate, "add": Add}
 
 
 def match(block: nn.Module, method: Callable[..., Any]) -> Binder | None:
@@ -21,11 +25,40 @@ def match(block: nn.Module, method: Callable[..., Any]) -> Binder | None:
         is_concat = record.result.op == "cat" and record.result.inputs == (record.nodes[0],)
         return (lambda _: Concatenate()) if is_concat else None
     record = trace(block, method)
-    compiler = _Compiler(block, record)
-    binder = compiler.between(record.nodes[0], record.result)
-    if compiler.calls != [node for node in record.nodes if node.op == "call"]:
-        raise Refusal("its branches share or drop a result")
-    return binder
+    if any(node.op == "list" for node in record.nodes):
+        raise Refusal("it passes or returns a list")
+    if not any(node.op == "split" for node in record.nodes):
+        compiler = _Compiler(block, record)
+        binder = compiler.between(record.nodes[0], record.result)
+        if compiler.calls == [node for node in record.nodes if node.op == "call"]:
+            return binder
+    return _graph(record)
+
+
+def _graph(record: Trace) -> Binder:
+    """For branches that share results, as in C2f and ELAN: each node is a row of a layer loop."""
+    readers = Counter(x for node in record.nodes for x in node.inputs)
+    if record.result is not record.nodes[-1] or not all(readers[node] or node.op == "part" for node in record.nodes[:-1]):
+        raise Refusal("its branches drop a result")
+    rows: list[list[Node]] = []  # calls in series share a row, so that they fuse
+    for node in record.nodes[1:]:
+        if node.op == "split" and (readers[node.inputs[0]] > 1 or node.inputs[0].op == "input"):
+            raise Refusal("it splits a tensor that is read elsewhere")
+        if node.op == "call" and rows and node.inputs[0] is rows[-1][-1] and readers[node.inputs[0]] == 1:
+            rows[-1].append(node)
+        else:
+            rows.append([node])
+    row_of = {record.nodes[0]: -1} | {nodes[-1]: row for row, nodes in enumerate(rows)}
+    routes = [
+        tuple(row_of[x] for x in first.inputs) if first.op in JOINS else row_of[first.inputs[0]] for first, *_ in rows
+    ]
+
+    def member(block: nn.Module, node: Node) -> Any:
+        if node.op == "call":
+            return child_at(block, node.path)
+        return JOINS[node.op]() if node.op in JOINS else {"split": Split, "part": Part}[node.op](node.sizes)
+
+    return lambda block: Graph([chain(*(member(block, node) for node in row)) for row in rows], routes)
 
 
 def _terms(node: Node) -> list[Node]:
@@ -43,8 +76,6 @@ class _Compiler:
         # Each node's ancestors that lie on every path to it, nearest last, and the node itself.
         self.spines: dict[Node, list[Node]] = {}
         for node in record.nodes:
-            if node.op == "list":
-                raise Refusal("it passes or returns a list")
             spines = [self.spines[x] for x in _terms(node)]
             shared = [x for x in spines[0] if all(x in spine for spine in spines)] if spines else []
             self.spines[node] = [*shared, node]
