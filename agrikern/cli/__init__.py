@@ -6,7 +6,12 @@ import typer
 
 from agrikern.cli.bench import bench
 from agrikern.cli.info import info
+from agrikern.cli.output import say
+from agrikern.cli.predict import predict
+from agrikern.cli.prepare import prepare
 from agrikern.cli.run import run
+from agrikern.cli.train import train
+from agrikern.cli.val import val
 from agrikern.cli.verify import verify
 from agrikern.runtime.backend import KernelError
 
@@ -16,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (info, verify, bench):
+for command in (info, verify, bench, train, val, predict, prepare):
     app.command()(command)
 # Everything after the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(run)
@@ -26,5 +31,5 @@ def main() -> None:
     try:
         app(prog_name="agrikern")
     except (ValueError, OSError, KernelError) as error:
-        print(f"agrikern: {error}", file=sys.stderr)
+        say(f"agrikern: {error}", error=True)
         sys.exit(2)

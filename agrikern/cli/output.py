@@ -1,14 +1,16 @@
 """What the commands share: filters, progress, tables and JSON."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from agrikern.runtime.machine import describe_machine
@@ -17,7 +19,9 @@ T = TypeVar("T")
 
 Filters = Annotated[
     list[str] | None,
-    typer.Argument(help="Parts of case names, such as op/conv or yolov5s, or model files. Default: all."),
+    typer.Argument(
+        help="Parts of case names, such as op/conv or yolov5s, or model files. Default: all."
+    ),
 ]
 JsonPath = Annotated[
     Path | None, typer.Option("--json", help="Write the results to this file.", dir_okay=False)
@@ -31,11 +35,27 @@ def check_folders(*paths: Path | None) -> None:
             raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
 
 
-def with_progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
-    """A bar on a terminal, and one line per new label in a log."""
-    console, last = Console(stderr=True, markup=False, highlight=False), None
-    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
-    # No refresh thread: it would take a core from a benchmark.
+def printable(text: str) -> str:
+    """Control characters in a name are shown, so that a terminal does not obey them."""
+    return "".join(
+        c if c.isprintable() or (c.isspace() and ord(c) > 160) else ascii(c)[1:-1] for c in text
+    )
+
+
+def say(text: str, error: bool = False) -> None:
+    print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+
+
+@contextmanager
+def _bar() -> Iterator[Progress]:
+    """Shown on a terminal only. It has no refresh thread, which would take a core from the work."""
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
     with Progress(
         *columns,
         console=console,
@@ -43,11 +63,22 @@ def with_progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
         transient=True,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task("", total=len(items))
+        yield bar
+
+
+def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+    with _bar() as bar:
+        yield from bar.track(items, total, description=label)
+
+
+def with_progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
+    """A bar on a terminal, and one line per new label in a log."""
+    with _bar() as bar:
+        task, last = bar.add_task("", total=len(items)), None
         for done, item in enumerate(items):
-            bar.update(task, completed=done, description=label(item), refresh=True)
-            if not console.is_terminal and label(item) != last:
-                console.print(f"[{done + 1}/{len(items)}] {(last := label(item))}")
+            bar.update(task, completed=done, description=printable(label(item)), refresh=True)
+            if bar.disable and label(item) != last:
+                say(f"[{done + 1}/{len(items)}] {(last := label(item))}", error=True)
             yield item
 
 
@@ -65,11 +96,12 @@ def print_table(
     for i, header in enumerate(headers):
         table.add_column(header, justify="left" if i < left else "right")
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, highlight=False, width=240).print(table)
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False, highlight=False, width=240).print(table)
 
 
 def write_json(path: Path | None, **content: Any) -> None:
     if path:
         text = json.dumps({"machine": describe_machine(), **content}, indent=1, ensure_ascii=False)
-        path.write_text(f"{text}\n", encoding="utf-8")
+        # A file name that is not UTF-8 holds lone surrogates, which this writes as JSON's escapes.
+        path.write_text(f"{text}\n", encoding="utf-8", errors="backslashreplace")

@@ -31,7 +31,7 @@ def run(
     if b"TracedModel" in source and NO_TRACE.encode() in source and NO_TRACE not in sys.argv:
         sys.argv.append(NO_TRACE)
         _say(f"passing {NO_TRACE}, since a traced model runs no fused kernel")
-    reports = []
+    reports: list[object] = []
 
     def report(model: nn.Module) -> None:
         if not reports and (explanation := explain(model)).accelerated:

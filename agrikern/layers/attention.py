@@ -12,8 +12,8 @@ from agrikern.layers.fusion.attention import CrissCross, Gates, Nam, SimAttentio
 from agrikern.layers.fusion.flow import check_stock
 from agrikern.ops import ChannelGate, Norm, SpatialGate
 from agrikern.ops.criss_cross import reference
-from agrikern.ops.norm_gate.reference import shares
 from agrikern.ops.energy.reference import simam
+from agrikern.ops.norm_gate.reference import shares
 
 
 def _reduced(block: str, channels: int, reduction: int) -> int:

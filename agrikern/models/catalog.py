@@ -21,6 +21,16 @@ NAMES = (
 )
 
 
+def is_yaml(model: str) -> bool:
+    return Path(model).suffix.lower() in (".yaml", ".yml")
+
+
+def is_checkpoint(model: str) -> bool:
+    """By its suffix, or by being any other file than a YAML."""
+    is_file = model not in NAMES and not is_yaml(model) and Path(model).is_file()
+    return is_file or Path(model).suffix.lower() in (".pt", ".pth", ".safetensors")
+
+
 def create(model: str | PathLike[str], num_classes: int | None = None) -> Detector:
     """Builds a model with fresh weights, from one of NAMES or from the path of a YAML."""
     if isinstance(model, str) and model in NAMES:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.utils import _pair
 
 from agrikern import layers
-from agrikern.models import pickles
+from agrikern.models import pickles, storage
 from agrikern.models.detector import Detector
 from agrikern.models.grammar import ACTIVATIONS, ModelError
 
@@ -18,11 +18,15 @@ GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "scale_fac
 
 
 def load(path: str | PathLike[str]) -> Detector:
-    """Reads a YOLOv5 or YOLOv7 checkpoint, or one of ours saved the same way: fp32, in eval mode.
+    """Reads a checkpoint of ours, of YOLOv5's or of YOLOv7's: fp32, in eval mode.
 
     No code of the host is needed, and none in the file is run.
     """
     path = Path(path)
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
+    if is_safetensors or path.suffix == ".safetensors":
+        return storage.read(path).model
     content = pickles.read(path)
     saved: Any = (
         (content.get("ema") or content.get("model")) if isinstance(content, dict) else content

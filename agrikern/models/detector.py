@@ -29,6 +29,7 @@ class Detector(Layer):
         self.yaml = copy.deepcopy(config)
         self.nc, self.in_channels = description.num_classes, description.in_channels
         self.names = {i: str(i) for i in range(self.nc)}
+        self.image_size = 640  # that it was trained at
         self.model: Any = nn.Sequential()
         self.save: list[int] = []  # the rows that a later one than the next reads
 

@@ -14,6 +14,9 @@ from agrikern.layers.fusion.loop import Route, route
 MAX_BYTES = 1 << 20
 MAX_ROWS = 2000
 MAX_REPEATS = 100
+MAX_VALUES = 200_000  # with every alias counted in full
+MAX_CLASSES = 50_000
+MAX_CHANNELS = 16_384
 
 ACTIVATIONS = {
     cls.__name__: cls
@@ -35,13 +38,29 @@ class ModelError(ValueError):
     """A model's description or checkpoint cannot be used. The message names the place."""
 
 
-def read_yaml(path: Path) -> Any:
-    if path.stat().st_size > MAX_BYTES:
-        raise ModelError(f"{path}: a model YAML may have {MAX_BYTES} bytes at most")
+def read_yaml(path: Path, loader: Any = yaml.SafeLoader) -> Any:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ModelError(f"{path}: a YAML file may have {MAX_BYTES} bytes at most")
     try:
-        return yaml.safe_load(path.read_bytes())
-    except (yaml.YAMLError, RecursionError) as error:
+        return yaml.load(content, loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ModelError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _check_size(config: Any) -> None:
+    """Aliases can make a short file vast, or a part of itself."""
+    waiting, count = [(config, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        if isinstance(value, dict | list | tuple):
+            count += len(value)
+            if count > MAX_VALUES or depth > 10:
+                raise ValueError(f"a model may have {MAX_VALUES} values, nested 10 deep, at most")
+            waiting += [
+                (x, depth + 1) for x in (value.values() if isinstance(value, dict) else value)
+            ]
 
 
 def parse_value(value: Any, names: dict[str, Any]) -> Any:
@@ -92,6 +111,7 @@ class Description:
     def of(cls, config: Any) -> "Description":
         if not isinstance(config, dict):
             raise ValueError("a model is a mapping with the keys nc, anchors, backbone and head")
+        _check_size(config)
         if missing := [key for key in ("nc", "anchors", "backbone", "head") if key not in config]:
             raise ValueError(f"the key {missing[0]} is missing")
         if not all(isinstance(config[part], list) for part in ("backbone", "head")):
@@ -106,6 +126,8 @@ class Description:
                 raise ValueError(f"{key} must be a positive {types[-1].__name__}, got {value!r}")
             return value
 
+        if positive("nc", None, int) > MAX_CLASSES:
+            raise ValueError(f"nc may be {MAX_CLASSES} at most, got {config['nc']}")
         return cls(
             num_classes=positive("nc", None, int),
             in_channels=positive("ch", 3, int),
@@ -123,7 +145,10 @@ class Description:
         count = self.anchors if isinstance(self.anchors, int) else len(self.anchors[0]) // 2
         if channels == count * (self.num_classes + 5):
             return channels
-        return math.ceil(channels * self.width / self.multiple) * self.multiple
+        scaled = math.ceil(min(channels, 1 << 40) * self.width / self.multiple) * self.multiple
+        if scaled > MAX_CHANNELS:
+            raise ValueError(f"a row may have {MAX_CHANNELS} channels at most, got {scaled}")
+        return scaled
 
     def row(self, index: int) -> Row:
         match self.rows[index]:

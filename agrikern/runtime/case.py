@@ -75,7 +75,9 @@ def randomize(module: nn.Module, generator: torch.Generator) -> None:
             if name == "running_var":
                 tensor.copy_(near_one)
             elif name == "weight_gamma":  # the scale of SAC's standardised weight
-                tensor.copy_(near_one * (GAIN / owner.get_parameter("weight")[0].numel()) ** 0.5 / 2)
+                tensor.copy_(
+                    near_one * (GAIN / owner.get_parameter("weight")[0].numel()) ** 0.5 / 2
+                )
             elif name == "weight" and isinstance(owner, NORMS):
                 tensor.copy_(near_one * normal.sign())
             elif tensor.ndim > 1:

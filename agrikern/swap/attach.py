@@ -101,7 +101,9 @@ def _accelerate_trainer(trainer: Any) -> None:
 
 def _set_training_callback(facade: Any, wanted: bool) -> None:
     event = "on_pretrain_routine_end"
-    others = [callback for callback in facade.callbacks[event] if callback is not _accelerate_trainer]
+    others = [
+        callback for callback in facade.callbacks[event] if callback is not _accelerate_trainer
+    ]
     facade.callbacks[event] = others + [_accelerate_trainer] * wanted
     facade.predictor = None  # it holds a copy of the network as it was
 

@@ -15,7 +15,14 @@ from agrikern.layers.fusion.wrapper import FLAG, binder_of, step_filter
 from agrikern.runtime.backend import setting
 from agrikern.runtime.op import record_choices
 from agrikern.swap import habits
-from agrikern.swap.attach import check_model, describe, entry_method, is_facade, network_of, is_torch_class
+from agrikern.swap.attach import (
+    check_model,
+    describe,
+    entry_method,
+    is_facade,
+    is_torch_class,
+    network_of,
+)
 from agrikern.swap.freeze import Frozen
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity)
@@ -44,8 +51,11 @@ class Explanation:
         return "\n".join([*lines, self.summary()])
 
     def summary(self) -> str:
-        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(self.accelerated.values()).most_common())
-        counts = f"{len(self.accelerated)} accelerated{kinds and f' ({kinds})'}, {len(self.skipped)} left alone"
+        kinds = ", ".join(
+            f"{n} {kind}" for kind, n in Counter(self.accelerated.values()).most_common()
+        )
+        counts = f"{len(self.accelerated)} accelerated ({kinds or 'none'}), "
+        counts += f"{len(self.skipped)} left alone"
         return "\n".join([counts, *(f"Note: {note}" for note in self.notes)])
 
 
@@ -76,7 +86,11 @@ def explain(model: nn.Module, example: Any = None) -> Explanation:
         called = {part.module for part in step.walk() if isinstance(part, Child)}
         covered |= _members(block, called)
     if example is not None:
-        report.kernels.update(_kernels(frozen or copy.deepcopy(network_of(model)), example, "model" * is_facade(model)))
+        report.kernels.update(
+            _kernels(
+                frozen or copy.deepcopy(network_of(model)), example, "model" * is_facade(model)
+            )
+        )
     return report
 
 

@@ -9,7 +9,15 @@ from agrikern.swap.matchers import loop
 
 # What YOLOv7's train.py collects besides `weight` and `bias`: attributes of children so named.
 YOLOV7_OWNERS = ("im", "imc", "imb", "imo", "ia", "attn", "rbr_dense")
-YOLOV7_PREFIXES = ("implicit", "logit_scale", "q_bias", "v_bias", "relative_position_bias_table", "weight_rbr_", "vector")
+YOLOV7_PREFIXES = (
+    "implicit",
+    "logit_scale",
+    "q_bias",
+    "v_bias",
+    "relative_position_bias_table",
+    "weight_rbr_",
+    "vector",
+)
 SHOWN = 6  # names
 
 
@@ -24,7 +32,11 @@ def untrained_by_yolov7(model: nn.Module) -> list[str]:
         owned = any(name in YOLOV7_OWNERS for name in path[-3:-1])
         return path[-1] in ("weight", "bias") or (owned and path[-1].startswith(YOLOV7_PREFIXES))
 
-    return [name for name, p in model.named_parameters() if p.requires_grad and not is_collected(*name.split("."))]
+    return [
+        name
+        for name, p in model.named_parameters()
+        if p.requires_grad and not is_collected(*name.split("."))
+    ]
 
 
 def notes(model: nn.Module) -> list[str]:
@@ -36,7 +48,9 @@ def notes(model: nn.Module) -> list[str]:
             "kernel. Pass --no-trace, as `agrikern run` does."
         )
     # Blocks without a detector around them may be on their way into any host.
-    is_yolov7 |= any(isinstance(block, IDetect) for block in blocks) or not any(map(loop.layers_of, blocks))
+    is_yolov7 |= any(isinstance(block, IDetect) for block in blocks) or not any(
+        map(loop.layers_of, blocks)
+    )
     if is_yolov7 and (names := untrained_by_yolov7(model)):
         more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
         found.append(

@@ -51,7 +51,11 @@ def _children(block: nn.Module) -> tuple[Any, ...]:
 def configuration(block: Any) -> tuple[Any, ...]:
     """What a forward may depend on besides tensors. A change here calls for a new proof."""
     members, cls = block.__dict__, block.__class__
-    settings = [(name, _setting(x)) for name, x in members.items() if name not in _NOT_SETTINGS and not isinstance(x, Tensor)]
+    settings = [
+        (name, _setting(x))
+        for name, x in members.items()
+        if name not in _NOT_SETTINGS and not isinstance(x, Tensor)
+    ]
     defaults = [_setting(getattr(block, name)) for name in _class_settings(cls)]
     routes = [_setting(layer.f) for layer in loop.layers_of(block)]
     return (cls, _children(block), *settings, *defaults, *routes)

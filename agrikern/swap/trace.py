@@ -19,7 +19,12 @@ from agrikern.layers.fusion import Refusal
 from agrikern.swap.copies import stand_in, stateless
 
 Path = tuple[str, ...]  # of a child, through any ModuleList
-SPLITS = {torch.chunk: True, Tensor.chunk: True, torch.split: False, Tensor.split: False}  # by count
+SPLITS = {
+    torch.chunk: True,
+    Tensor.chunk: True,
+    torch.split: False,
+    Tensor.split: False,
+}  # by count
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +44,16 @@ class Trace:
     nodes: list[Node] = field(default_factory=list)
     result: Node = Node("input")
 
-    def add(self, op: str, inputs: tuple[Node, ...] = (), path: Path = (), sizes: Any = None) -> Node:
+    def add(
+        self, op: str, inputs: tuple[Node, ...] = (), path: Path = (), sizes: Any = None
+    ) -> Node:
         self.nodes.append(Node(op, inputs, path, len(self.nodes), sizes))
         return self.nodes[-1]
 
     def outline(self) -> list[Any]:
-        rows = [(node.op, node.path, node.sizes, [x.index for x in node.inputs]) for node in self.nodes]
+        rows = [
+            (node.op, node.path, node.sizes, [x.index for x in node.inputs]) for node in self.nodes
+        ]
         return [*rows, self.result.index]
 
 
@@ -89,11 +98,15 @@ class _Recorder(TorchFunctionMode):
             parts = (args[0],) if isinstance(args[0], _Inputs) else args[0]
             return self.token(self.trace.add("cat", tuple(map(self.node, parts))))
         if func in SPLITS and len(given) == 3 and (kwargs or {}).get("dim", given[2]) == 1:
-            sizes = next(iter({k: v for k, v in (kwargs or {}).items() if k != "dim"}.values()), given[1])
+            sizes = next(
+                iter({k: v for k, v in (kwargs or {}).items() if k != "dim"}.values()), given[1]
+            )
             if SPLITS[func] == (type(sizes) is int):  # the number of parts is known
                 count, sizes = (sizes, sizes) if SPLITS[func] else (len(sizes), tuple(sizes))
                 split = self.trace.add("split", (self.node(args[0]),), sizes=sizes)
-                return tuple(self.token(self.trace.add("part", (split,), sizes=i)) for i in range(count))
+                return tuple(
+                    self.token(self.trace.add("part", (split,), sizes=i)) for i in range(count)
+                )
         if func in (torch.add, Tensor.add, Tensor.add_) and len(args) == 2 and not kwargs:
             terms = [x for x in args if not (type(x) is int and x == 0)]
             if len(terms) == 1:

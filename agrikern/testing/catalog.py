@@ -1,18 +1,16 @@
 """Every declared case, under the name that filters match, such as op/conv/stem-6x6."""
 
 import copy
-from pathlib import Path
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from agrikern.layers import cases as layer_cases
 from agrikern.models import cases as model_cases
+from agrikern.models import create, load
+from agrikern.models.catalog import is_checkpoint, is_yaml
 from agrikern.runtime.case import Case
 from agrikern.runtime.op import OPS
-from agrikern.models import create, load
-
-YAML_SUFFIXES = (".yaml", ".yml")
 
 
 def all_cases() -> list[Case]:
@@ -21,17 +19,20 @@ def all_cases() -> list[Case]:
     return [replace(c, name=f"{group}/{c.name}") for group, cases in groups.items() for c in cases]
 
 
-def is_file(text: str) -> bool:
-    return Path(text).suffix.lower() in (*YAML_SUFFIXES, ".pt", ".pth", ".safetensors") or Path(text).is_file()
-
-
 def file_case(path: str, timed: bool) -> Case:
     """A user's checkpoint or model YAML."""
-    is_yaml = Path(path).suffix.lower() in YAML_SUFFIXES
-    model = create(path) if is_yaml else load(path)
+    model = create(path) if is_yaml(path) else load(path)
     side = int(model.stride.max())
-    shape = (1, model.in_channels, 640, 640) if timed else (2, model.in_channels, 3 * side, 4 * side)
-    return Case(f"model/{path}", lambda: copy.deepcopy(model), [shape], timed, keeps_weights=not is_yaml)
+    shape = (
+        (1, model.in_channels, 640, 640) if timed else (2, model.in_channels, 3 * side, 4 * side)
+    )
+    return Case(
+        f"model/{path}",
+        lambda: copy.deepcopy(model),
+        [shape],
+        timed,
+        keeps_weights=not is_yaml(path),
+    )
 
 
 def select(filters: Sequence[str] = (), timed: bool = False) -> list[Case]:
@@ -39,9 +40,11 @@ def select(filters: Sequence[str] = (), timed: bool = False) -> list[Case]:
 
     The path of a checkpoint or of a model YAML stands for that model.
     """
-    if files := [text for text in filters if is_file(text)]:
+    if files := [text for text in filters if is_yaml(text) or is_checkpoint(text)]:
         others = [text for text in filters if text not in files]
-        return [file_case(path, timed) for path in files] + (select(others, timed) if others else [])
+        return [file_case(path, timed) for path in files] + (
+            select(others, timed) if others else []
+        )
     cases = [case for case in all_cases() if case.timed == timed]
     for text in filters:
         if not any(fnmatchcase(case.name, f"*{text}*") for case in cases):

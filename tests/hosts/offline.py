@@ -13,7 +13,10 @@ from tests.support import ROOT
 
 def _isolation():
     command = ["unshare", "--map-root-user", "--net"]
-    works = shutil.which("unshare") and not subprocess.run([*command, "true"], capture_output=True, check=False).returncode
+    works = (
+        shutil.which("unshare")
+        and not subprocess.run([*command, "true"], capture_output=True, check=False).returncode
+    )
     return command if works else []
 
 
@@ -22,7 +25,9 @@ def run_offline(folder, *arguments):
     settings = folder / "settings"
     for home in (settings, settings / "Ultralytics"):  # the hosts would download this font
         home.mkdir(exist_ok=True)
-        shutil.copy(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", home / "Arial.ttf")
+        shutil.copy(
+            Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", home / "Arial.ttf"
+        )
     # YOLOv7 calls a function that NumPy 2.4 has under its newer name only.
     (settings / "sitecustomize.py").write_text("import numpy; numpy.trapz = numpy.trapezoid")
     environment = os.environ | {
@@ -36,6 +41,15 @@ def run_offline(folder, *arguments):
         "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",  # YOLOv7 cannot read its own files without it
     }
     command = [*_isolation(), sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1500, check=False)
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=1500,
+        check=False,
+    )
     assert done.returncode == 0, done.stdout[-5000:]
     return done.stdout

@@ -35,18 +35,49 @@ class Host:
         shared = ["--img-size", self.size, "--device", "cpu"]
         out = ["--project", self.folder, "--exist-ok", "--name", name]
         if job == "train":
-            config = config or ("cfg/training/yolov7-tiny.yaml" if self.is_v7 else "models/yolov5n.yaml")
+            config = config or (
+                "cfg/training/yolov7-tiny.yaml" if self.is_v7 else "models/yolov5n.yaml"
+            )
             hyp = "data/hyp.scratch.p5.yaml" if self.is_v7 else "data/hyps/hyp.scratch-low.yaml"
             model = ["--weights", "", "--cfg", self.checkout / config, "--hyp", self.checkout / hyp]
             own = ["--cache-images"] if self.is_v7 else ["--cache", "ram", "--noplots"]
-            run = ["--data", self.data, "--epochs", 1, "--batch-size", self.batch, "--workers", 0, "--noautoanchor"]
+            run = [
+                "--data",
+                self.data,
+                "--epochs",
+                1,
+                "--batch-size",
+                self.batch,
+                "--workers",
+                0,
+                "--noautoanchor",
+            ]
             return [self.checkout / "train.py", *model, *own, *run, *shared, *out]
         if job == "val":
             script = self.checkout / ("test.py" if self.is_v7 else "val.py")
-            return [script, "--weights", weights, "--data", self.data, "--batch-size", self.batch, *shared, *out]
+            return [
+                script,
+                "--weights",
+                weights,
+                "--data",
+                self.data,
+                "--batch-size",
+                self.batch,
+                *shared,
+                *out,
+            ]
         if job == "detect":
             source = self.data.parent / "images/val"
-            return [self.checkout / "detect.py", "--weights", weights, "--source", source, "--nosave", *shared, *out]
+            return [
+                self.checkout / "detect.py",
+                "--weights",
+                weights,
+                "--source",
+                source,
+                "--nosave",
+                *shared,
+                *out,
+            ]
         formats = [] if self.is_v7 else ["--include", "torchscript", "onnx"]
         return [self.checkout / "export.py", "--weights", weights, *formats, *shared]
 
@@ -62,4 +93,9 @@ class Host:
         """The epoch's mean box, objectness and class losses."""
         if self.is_v7:
             return list(map(float, (self.folder / name / "results.txt").read_text().split()[2:5]))
-        return list(map(float, (self.folder / name / "results.csv").read_text().splitlines()[1].split(",")[1:4]))
+        return list(
+            map(
+                float,
+                (self.folder / name / "results.csv").read_text().splitlines()[1].split(",")[1:4],
+            )
+        )

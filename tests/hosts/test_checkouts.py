@@ -1,4 +1,4 @@
-"""YOLOv5's and YOLOv7's own scripts. AGRIKERN_YOLOV5 and AGRIKERN_YOLOV7 name copies without .git."""
+"""The hosts' own scripts. AGRIKERN_YOLOV5 and AGRIKERN_YOLOV7 name copies without .git."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,8 @@ from tests.hosts.scripts import Host
 from tests.orchard import write_dataset
 
 
-@pytest.fixture(params=["AGRIKERN_YOLOV5", "AGRIKERN_YOLOV7"])
+# The ids go into the folder's name, which YOLOv7 turns to lower case.
+@pytest.fixture(params=["AGRIKERN_YOLOV5", "AGRIKERN_YOLOV7"], ids=["yolov5", "yolov7"])
 def host(request, tmp_path):
     if request.param not in os.environ:
         pytest.skip(f"needs a checkout in {request.param}")
@@ -27,11 +28,18 @@ def test_scripts_run_unedited(host):
         assert printed.count(" accelerated (") == 1
     assert host.losses("fast") == pytest.approx(host.losses("plain"), rel=2e-3)
     saved = host.folder / "fast/weights/last.pt"
-    assert not [name for name in torch.serialization.get_unsafe_globals_in_checkpoint(saved) if "agrikern" in name]
+    assert not [
+        name
+        for name in torch.serialization.get_unsafe_globals_in_checkpoint(saved)
+        if "agrikern" in name
+    ]
     assert agrikern.load(saved).nc == 2
 
     host.run("export", accelerated=True)
-    assert all(len(list(host.folder.glob(f"plain/weights/last.{kind}*"))) for kind in ("onnx", "torchscript"))
+    assert all(
+        len(list(host.folder.glob(f"plain/weights/last.{kind}*")))
+        for kind in ("onnx", "torchscript")
+    )
 
 
 TRAIN_WITH_EXTRAS = """
@@ -41,7 +49,8 @@ sys.path.insert(0, sys.argv[0].rpartition("/")[0])
 from models import yolo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 L, build, models = agrikern.layers, yolo.Model.__init__, []
-extras = [L.BiFPN_Add2(8, 8), L.CrissCrossAttention(8), L.HorBlock(16), L.MHSA(8, position="relative"),
+extras = [L.BiFPN_Add2(8, 8), L.CrissCrossAttention(8), L.HorBlock(16),
+          L.MHSA(8, position="relative"),
           L.SAConv2d(8, 8, 3), L.EVCBlock(8)]
 
 def with_extras(self, *args, **kwargs):
@@ -52,10 +61,11 @@ def with_extras(self, *args, **kwargs):
 def check(optimizer, *_):
     model = models[0]
     held = [id(p) for group in optimizer.param_groups for p in group["params"]]
-    decayed = {id(p) for group in optimizer.param_groups if group["weight_decay"] for p in group["params"]}
+    decayed = {id(p) for g in optimizer.param_groups if g["weight_decay"] for p in g["params"]}
     missed = [name for name, p in model.named_parameters() if id(p) not in held]
     assert len(held) == len(set(held))
-    assert not decayed & {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)}
+    norms = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]
+    assert not decayed & {id(norm.weight) for norm in norms}
     told = agrikern.swap.habits.untrained_by_yolov7(model) if agrikern.explain(model).notes else []
     assert missed == told, (missed, told)
     print("missed:", len(missed))

@@ -48,12 +48,22 @@ dist.destroy_process_group()
 def test_two_ranks_under_torchrun(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    printed = run_python(*launcher.split(), "-m", "agrikern", "run", script, "--epochs", "3", PYTHONPATH=".", GLOO_SOCKET_IFNAME="lo")
+    printed = run_python(
+        *launcher.split(),
+        "-m",
+        "agrikern",
+        "run",
+        script,
+        "--epochs",
+        "3",
+        PYTHONPATH=".",
+        GLOO_SOCKET_IFNAME="lo",
+    )
     assert printed.count("equal") == printed.count("--epochs") == 2
 
 
 def replica_of(module):
-    """As DataParallel makes one: its parameters are plain attributes, computed from the original's."""
+    """As DataParallel makes one: its parameters are plain tensors, computed from the original's."""
     replica = module._replicate_for_data_parallel()
     replica._modules = {name: replica_of(child) for name, child in module._modules.items()}
     for name, parameter in module._parameters.items():
@@ -67,7 +77,9 @@ def replica_of(module):
 @pytest.mark.parametrize("pasted", [False, True])
 def test_data_parallel_replica_uses_its_own_weights(model, image, pasted):
     if pasted:
-        model = torch.nn.Sequential(host.Unit(3, 24), ForkCBAM(24), studies.Hor(24), Switchable(24, 8)).eval()
+        model = torch.nn.Sequential(
+            host.Unit(3, 24), ForkCBAM(24), studies.Hor(24), Switchable(24, 8)
+        ).eval()
     expected = replica_of(copy.deepcopy(model))(image)
     with kernels_run() as ran:
         result = replica_of(agrikern.accelerate(model))(image)

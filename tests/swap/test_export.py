@@ -31,7 +31,9 @@ def every_layer():
         [-1, 1, "RepConv", [16]],
         [[-1, 6], 1, "IDetect", ["nc", "anchors"]],
     ]
-    return agrikern.models.Detector({"nc": 2, "anchors": [[4, 5], [9, 7]], "backbone": rows, "head": []})
+    return agrikern.models.Detector(
+        {"nc": 2, "anchors": [[4, 5], [9, 7]], "backbone": rows, "head": []}
+    )
 
 
 def swapped():
@@ -57,8 +59,14 @@ def gradients(network, outputs):
 def test_compiles_as_one_graph_in_training(network, wrap_first):
     torch.compiler.reset()
     if wrap_first and isinstance(network, agrikern.models.Detector):
-        network = nn.Sequential(network.model[0], layers.CBAM(16))  # the whole is slow to trace twice
-    compiled = torch.compile(agrikern.restore(network.train()) if wrap_first else network.train(), fullgraph=True, backend="aot_eager")
+        network = nn.Sequential(
+            network.model[0], layers.CBAM(16)
+        )  # the whole is slow to trace twice
+    compiled = torch.compile(
+        agrikern.restore(network.train()) if wrap_first else network.train(),
+        fullgraph=True,
+        backend="aot_eager",
+    )
     agrikern.accelerate(compiled)
     for size in SIZES[:2]:
         x = torch.randn(2, 3, *size)
@@ -72,7 +80,14 @@ def test_activation_checkpointing(network):
     assert error(gradients(network, kept), gradients(network, plain)) < 1e-6
 
 
-@pytest.mark.parametrize("capture", [lambda m, x: torch.jit.trace(m, x, strict=False, check_trace=False), lambda m, x: torch.export.export(m, (x,)).module()], ids=["trace", "export"])
+@pytest.mark.parametrize(
+    "capture",
+    [
+        lambda m, x: torch.jit.trace(m, x, strict=False, check_trace=False),
+        lambda m, x: torch.export.export(m, (x,)).module(),
+    ],
+    ids=["trace", "export"],
+)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_captured_graph(network, capture):
     first, second = torch.randn(2, 2, 3, *SIZES[0])
@@ -87,7 +102,20 @@ def test_onnx(network, dynamo, tmp_path):
         del network[4]  # the older exporter lacks the torch.diag of the pasted criss-cross
     size = (48, 84) if isinstance(network, nn.Sequential) else SIZES[0]  # a 12×21 criss-cross
     first, second = torch.randn(2, 1, 3, *size)
-    torch.onnx.export(network, (first,), path := str(tmp_path / "model.onnx"), input_names=["image"], dynamo=dynamo, verbose=False)
+    torch.onnx.export(
+        network,
+        (first,),
+        path := str(tmp_path / "model.onnx"),
+        input_names=["image"],
+        dynamo=dynamo,
+        verbose=False,
+    )
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    assert error(list(map(torch.from_numpy, session.run(None, {"image": second.numpy()}))), network(second)) < 1e-4
+    assert (
+        error(
+            list(map(torch.from_numpy, session.run(None, {"image": second.numpy()}))),
+            network(second),
+        )
+        < 1e-4
+    )

@@ -23,7 +23,9 @@ def step_with(optimizer):
 
 
 def average_with_another(model):
-    for mine, other in zip(model.state_dict().values(), host.Model().state_dict().values(), strict=True):
+    for mine, other in zip(
+        model.state_dict().values(), host.Model().state_dict().values(), strict=True
+    ):
         if mine.is_floating_point():
             mine *= 0.9
             mine += 0.1 * other
@@ -44,7 +46,9 @@ WRITES = {
     "fused-adamw": step_with(lambda p: torch.optim.AdamW(p, 0.01, fused=True)),
     "load": lambda m: m.load_state_dict(host.Model().state_dict()),
     "ema": average_with_another,
-    "ema-foreach": torch.no_grad()(lambda m: torch._foreach_lerp_(list(m.parameters()), list(host.Model().parameters()), 0.1)),
+    "ema-foreach": torch.no_grad()(
+        lambda m: torch._foreach_lerp_(list(m.parameters()), list(host.Model().parameters()), 0.1)
+    ),
     "ema-after-cast": average_after_a_cast_in_inference_mode,
     "cast": lambda m: m.half().float(),
     "rebound-data": lambda m: setattr(w := m.model[0].filter.weight, "data", -w.data),
@@ -108,7 +112,10 @@ def test_frozen_layers_and_changing_sizes(model):
         for network in (fast, plain):
             sum(y.square().mean() for y in network(x)).backward()
     assert fast.model[0].filter.weight.grad is None
-    grads = [torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (fast, plain)]
+    grads = [
+        torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad])
+        for m in (fast, plain)
+    ]
     assert error((grads[0], list(fast.buffers())), (grads[1], list(plain.buffers()))) < 1e-10
 
 
@@ -139,7 +146,14 @@ class Chunked(nn.Module):
         return x + self.last(torch.cat(parts, 1))
 
 
-@pytest.mark.parametrize("cut", [lambda y: y.chunk(2, 1), lambda y: y.split((6, 6), dim=1), lambda y: torch.chunk(y, dim=1, chunks=2)[::-1]])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda y: y.chunk(2, 1),
+        lambda y: y.split((6, 6), dim=1),
+        lambda y: torch.chunk(y, dim=1, chunks=2)[::-1],
+    ],
+)
 def test_branches_that_share_results(cut):
     block = agrikern.accelerate(Chunked(cut))
     assert agrikern.explain(block).accelerated[""] == "graph"

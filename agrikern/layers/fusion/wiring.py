@@ -53,7 +53,11 @@ class Split(Step):
 
     def __call__(self, x: Feature) -> Feature:
         whole, wrap = (x.map, x.with_map) if x.is_map else (x.plain(), x.with_value)
-        parts = whole.chunk(self.sizes, 1) if isinstance(self.sizes, int) else whole.split(self.sizes, 1)
+        parts = (
+            whole.chunk(self.sizes, 1)
+            if isinstance(self.sizes, int)
+            else whole.split(self.sizes, 1)
+        )
         return x.with_value(list(map(wrap, parts)))
 
 

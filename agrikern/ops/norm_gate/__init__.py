@@ -9,9 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from agrikern.ops.autograd import only_needed
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
-from agrikern.ops.norm_gate import reference
 from agrikern.ops.norm import Epilogue, Norm
 from agrikern.ops.norm_act import update_running_statistics
+from agrikern.ops.norm_gate import reference
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, is_channels_last, new_map, widened
 from agrikern.runtime.op import Op

@@ -38,27 +38,41 @@ def match(block: nn.Module, method: Callable[..., Any]) -> Binder | None:
 def _graph(record: Trace) -> Binder:
     """For branches that share results, as in C2f and ELAN: each node is a row of a layer loop."""
     readers = Counter(x for node in record.nodes for x in node.inputs)
-    if record.result is not record.nodes[-1] or not all(readers[node] or node.op == "part" for node in record.nodes[:-1]):
+    if record.result is not record.nodes[-1] or not all(
+        readers[node] or node.op == "part" for node in record.nodes[:-1]
+    ):
         raise Refusal("its branches drop a result")
     rows: list[list[Node]] = []  # calls in series share a row, so that they fuse
     for node in record.nodes[1:]:
         if node.op == "split" and (readers[node.inputs[0]] > 1 or node.inputs[0].op == "input"):
             raise Refusal("it splits a tensor that is read elsewhere")
-        if node.op == "call" and rows and node.inputs[0] is rows[-1][-1] and readers[node.inputs[0]] == 1:
+        if (
+            node.op == "call"
+            and rows
+            and node.inputs[0] is rows[-1][-1]
+            and readers[node.inputs[0]] == 1
+        ):
             rows[-1].append(node)
         else:
             rows.append([node])
     row_of = {record.nodes[0]: -1} | {nodes[-1]: row for row, nodes in enumerate(rows)}
     routes = [
-        tuple(row_of[x] for x in first.inputs) if first.op in JOINS else row_of[first.inputs[0]] for first, *_ in rows
+        tuple(row_of[x] for x in first.inputs) if first.op in JOINS else row_of[first.inputs[0]]
+        for first, *_ in rows
     ]
 
     def member(block: nn.Module, node: Node) -> Any:
         if node.op == "call":
             return child_at(block, node.path)
-        return JOINS[node.op]() if node.op in JOINS else {"split": Split, "part": Part}[node.op](node.sizes)
+        return (
+            JOINS[node.op]()
+            if node.op in JOINS
+            else {"split": Split, "part": Part}[node.op](node.sizes)
+        )
 
-    return lambda block: Graph([chain(*(member(block, node) for node in row)) for row in rows], routes)
+    return lambda block: Graph(
+        [chain(*(member(block, node) for node in row)) for row in rows], routes
+    )
 
 
 def _terms(node: Node) -> list[Node]:

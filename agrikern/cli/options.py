@@ -1,0 +1,33 @@
+"""What the commands of the `detect` extra share."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Checkpoint = Annotated[
+    Path, typer.Argument(exists=True, dir_okay=False, help="Ours, YOLOv5's or YOLOv7's.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+ImageSize = Annotated[
+    int | None,
+    typer.Option(min=32, max=8192, help="The longer side. Default: as in training, or 640."),
+]
+Half = Annotated[
+    bool, typer.Option("--half", help="Run in float16 on a GPU, or bfloat16 on a CPU.")
+]
+MaxDetections = Annotated[int, typer.Option(min=1, help="Per image, or per tile.")]
+Out = Annotated[
+    Path, typer.Option(help="The folder for the results. A number is added if it is taken.")
+]
+Overlap = Annotated[
+    float,
+    typer.Option(min=0, max=0.75, help="The least share that neighbouring tiles have in common."),
+]
+
+
+def need_detect_extra() -> None:
+    for module in ("PIL", "matplotlib", "faster_coco_eval"):
+        if not importlib.util.find_spec(module):
+            raise ValueError(f"this command needs {module}: pip install 'agrikern[detect]'")

@@ -1,0 +1,64 @@
+"""The folders that commands write to. A new run never takes an old one's."""
+
+import csv
+import fcntl
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from agrikern.models.storage import write_atomically
+
+LAST, BEST = "last.safetensors", "best.safetensors"
+
+
+def new_folder(wanted: Path) -> Path:
+    """`wanted` itself, or else the first of `wanted-2`, `wanted-3`, ... that is free."""
+    wanted = wanted if wanted.name not in ("", "..") else wanted.resolve()
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            # An empty folder is free too, to the one process that is first to mark it.
+            if not folder.is_dir() or any(folder.iterdir()):
+                continue
+        try:
+            (folder / ".agrikern").touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError
+
+
+def runs_at(wanted: Path) -> list[Path]:
+    """The runs with a checkpoint that `new_folder(wanted)` has made, newest first."""
+    numbered = {}
+    for checkpoint in wanted.parent.glob(f"*/{LAST}"):
+        if match := re.fullmatch(rf"{re.escape(wanted.name)}(?:-(\d+))?", checkpoint.parent.name):
+            numbered[int(match[1] or 1)] = checkpoint.parent
+    return [numbered[number] for number in sorted(numbered, reverse=True)]
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """A record lock, unlike flock, does not pass to the loader's workers, which outlive a kill."""
+    descriptor = os.open(folder / ".agrikern", os.O_CREAT | os.O_WRONLY, 0o666)
+    try:
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ValueError(f"{folder}: another process is training this run") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_history(history: Sequence[Mapping[str, float]], path: Path) -> None:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerows([list(history[0]), *([f"{x:.6g}" for x in row.values()] for row in history)])
+    write_atomically(path, text.getvalue().encode())
