@@ -40,8 +40,7 @@ def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """An uninitialised channels-last map with the dtype and device of `like`."""
     batch, channels, height, width = shape or like.shape
     strides = (height * width * channels, 1, width * channels, channels)
-    out = like.new_empty_strided((batch, channels, height, width), strides)
-    return with_huge_pages(out)
+    return with_huge_pages(like.new_empty_strided((batch, channels, height, width), strides))
 
 
 def with_huge_pages(x: Tensor) -> Tensor:

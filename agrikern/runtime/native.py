@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
@@ -18,6 +19,10 @@ from agrikern.runtime.maps import pixel_stride, with_huge_pages
 
 DTYPES = (torch.float32, torch.bfloat16)  # in the order of DType in map.h
 NO_MAP = (0, 0, 0, 0, 0, 0, 0)
+
+# A kernel with all but its maps and residual chosen. Those must be as the ones it was made for, in
+# type, shape, strides and dtype.
+Bound = Callable[[Sequence[Tensor], Tensor | None], Tensor]
 
 _level = ContextVar("level", default=os.environ.get("AGRIKERN_ISA") or None)
 
@@ -52,13 +57,22 @@ def level() -> str:
     return chosen
 
 
+def forced_level() -> str | None:
+    return _level.get()
+
+
 def use_level(name: str | None) -> AbstractContextManager[str | None]:
     """Forces a level for this thread, within a `with` block."""
     return setting(_level, name)
 
 
-def library() -> ModuleType:
+@functools.cache
+def _library(forced: str | None) -> ModuleType:
     return _load(level())
+
+
+def library() -> ModuleType:
+    return _library(_level.get())
 
 
 class _Scratch(threading.local):

@@ -38,6 +38,14 @@ def record_choices() -> AbstractContextManager[list[Choice]]:
     return setting(_choices, choices)  # type: ignore[arg-type]
 
 
+def unrecorded() -> AbstractContextManager[object]:
+    return setting(_choices, None)
+
+
+def is_recording() -> bool:
+    return _choices.get() is not None
+
+
 OPS: "dict[str, Op]" = {}  # every op, once agrikern.ops is imported
 
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from agrikern.runtime import parity
 from agrikern.runtime.backend import strict, use_backend
 from agrikern.runtime.case import randomize
-from agrikern.runtime.op import record_choices
+from agrikern.runtime.op import record_choices, unrecorded
 from agrikern.runtime.parity import Finding, Setting, Verdict
 from agrikern.swap import Frozen, accelerate, explain, freeze
 from agrikern.swap.attach import network_of
@@ -48,7 +48,11 @@ def _block_inputs(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> 
 
 def _whole_output(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> list[Finding]:
     def outputs(module: nn.Module) -> parity.Results:
-        results = parity.run(module, setting.inputs(inputs, channels_last=False), setting, None)
+        with unrecorded():  # a frozen model's later calls take a shorter path
+            for _ in range(1 + isinstance(module, Frozen)):
+                results = parity.run(
+                    module, setting.inputs(inputs, channels_last=False), setting, None
+                )
         return {name: y for name, y in results.items() if name.startswith("output ")}
 
     twin = setting.module(model)

@@ -55,6 +55,15 @@ struct Planes {
 // Packs one panel of a filter. Any strided matrix can be given as a 1×1 filter.
 void pack_panel(const Filter& filter, Index panel, float* to);
 
+inline bool is_pointwise(Pair kernel, const Geometry& geometry) {
+  return kernel == Pair{1, 1} && geometry.stride == Pair{1, 1} && geometry.padding == Pair{0, 0};
+}
+
+// Writes one row of (tap, channel) values for each of `count` pixels of `out`, from `first` on. It
+// may write up to a vector past the end of a row.
+void gather(const Map& x, Pair kernel, const Geometry& geometry, const Map& out, Index first,
+            Index count, float* rows, Index row_stride);
+
 void direct_conv(Team& team, const Conv& conv);
 void winograd_conv(Team& team, const Conv& conv, bool transposed);
 

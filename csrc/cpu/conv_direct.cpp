@@ -14,45 +14,6 @@ AGRIKERN_INLINE void copy(const float* from, Index size, const float* limit, flo
     std::copy_n(from, size, to);
 }
 
-// Writes one row of (tap, channel) values per output pixel.
-void gather(const Conv& conv, Range pixels, float* rows, Index row_stride) {
-  const Map map = conv.sources[0].map;
-  const auto [stride, padding, dilation] = conv.geometry;
-  const Index taps_y = conv.filter.height, taps_x = conv.filter.width, channels = map.channels;
-  const Index out_height = conv.out.height, out_width = conv.out.width;
-  const Index height = map.height, width = map.width;
-  const bool taps_adjoin = map.stride == channels && dilation[1] == 1;
-  const float* limit = map.at(map.pixels() - 1) + channels;
-
-  Index x = pixels.begin % out_width, y = pixels.begin / out_width % out_height;
-  Index image = pixels.begin / out_width / out_height;
-  for (Index p = 0; p < pixels.size(); ++p) {
-    const Index top = y * stride[0] - padding[0], left = x * stride[1] - padding[1];
-    const bool one_run = taps_adjoin && left >= 0 && left + taps_x <= width;
-    float* to = rows + p * row_stride;
-    for (Index i = 0; i < taps_y; ++i, to += taps_x * channels) {
-      const Index row = top + i * dilation[0];
-      if (row < 0 || row >= height) {
-        std::fill_n(to, taps_x * channels, 0.f);
-      } else if (one_run) {
-        copy(map.at(image, row, left), taps_x * channels, limit, to);
-      } else {
-        for (Index j = 0; j < taps_x; ++j) {
-          const Index column = left + j * dilation[1];
-          if (column < 0 || column >= width)
-            std::fill_n(to + j * channels, channels, 0.f);
-          else
-            copy(map.at(image, row, column), channels, limit, to + j * channels);
-        }
-      }
-    }
-    if (++x == out_width) {
-      x = 0;
-      if (++y == out_height) y = 0, ++image;
-    }
-  }
-}
-
 // The GEMM of the fine or of the upsampled sources, over the pixels of `out`.
 class Pass {
  public:
@@ -61,8 +22,7 @@ class Pass {
         upsampled_(upsampled),
         out_(out),
         depth_(conv.filter.depth()),
-        pointwise_(conv.filter.taps() == 1 && conv.geometry.stride == Pair{1, 1} &&
-                   conv.geometry.padding == Pair{0, 0}),
+        pointwise_(is_pointwise({conv.filter.height, conv.filter.width}, conv.geometry)),
         grid_(out.pixels(), max_rows(), conv.panels(), team.threads),
         patches_(team.take_each(pointwise_ ? 0 : grid_.block_rows() * (depth_ + kLineFloats))),
         operands_(team.take_each<Columns>(conv.sources.size())) {}
@@ -100,7 +60,8 @@ class Pass {
     Columns* a = operands_[worker];
     Index parts = 0, skip = 0;
     if (!pointwise_) {
-      gather(conv_, pixels, patches_[worker], depth_ + kLineFloats);
+      gather(conv_.sources[0].map, {conv_.filter.height, conv_.filter.width}, conv_.geometry, out_,
+             pixels.begin, pixels.size(), patches_[worker], depth_ + kLineFloats);
       a[parts++] = {patches_[worker], depth_ + kLineFloats, depth_};
     } else {
       for (const auto& [map, upsample] : conv_.sources)
@@ -145,6 +106,54 @@ class Pass {
 };
 
 }  // namespace
+
+void gather(const Map& input, Pair kernel, const Geometry& geometry, const Map& out, Index first,
+            Index count, float* rows, Index row_stride) {
+  const Map map = input;
+  const auto [stride, padding, dilation] = geometry;
+  const Index taps_y = kernel[0], taps_x = kernel[1], channels = map.channels;
+  const Index out_height = out.height, out_width = out.width;
+  const Index height = map.height, width = map.width;
+  const bool taps_adjoin = map.stride == channels && dilation[1] == 1;
+  const Index run = taps_x * channels, down = dilation[0] * width * map.stride;
+  const float* limit = map.at(map.pixels() - 1) + channels;
+
+  Index x = first % out_width, y = first / out_width % out_height;
+  Index image = first / out_width / out_height;
+  for (Index p = 0; p < count; ++p) {
+    const Index top = y * stride[0] - padding[0], left = x * stride[1] - padding[1];
+    const bool one_run = taps_adjoin && left >= 0 && left + taps_x <= width;
+    float* to = rows + p * row_stride;
+    // Nearly every patch of a stem is inside the image, with rows of a few vectors.
+    const bool is_inside =
+        one_run && top >= 0 && top + taps_y * dilation[0] < height && down >= kLanes;
+    if (is_inside) {
+      const float* from = map.at(image, top, left);
+      for (Index i = 0; i < taps_y; ++i, to += run, from += down)
+        for (Index c = 0; c < run; c += kLanes) store(opaque(to + c), load(from + c));
+    }
+    for (Index i = 0; i < taps_y && !is_inside; ++i, to += taps_x * channels) {
+      const Index row = top + i * dilation[0];
+      if (row < 0 || row >= height) {
+        std::fill_n(to, taps_x * channels, 0.f);
+      } else if (one_run) {
+        copy(map.at(image, row, left), taps_x * channels, limit, to);
+      } else {
+        for (Index j = 0; j < taps_x; ++j) {
+          const Index column = left + j * dilation[1];
+          if (column < 0 || column >= width)
+            std::fill_n(to + j * channels, channels, 0.f);
+          else
+            copy(map.at(image, row, column), channels, limit, to + j * channels);
+        }
+      }
+    }
+    if (++x == out_width) {
+      x = 0;
+      if (++y == out_height) y = 0, ++image;
+    }
+  }
+}
 
 void direct_conv(Team& team, const Conv& conv) {
   const Map out = conv.out;

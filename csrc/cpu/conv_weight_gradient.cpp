@@ -1,6 +1,5 @@
 // dW = gradᵀ · x, summed over pixels, or over tiles in the Winograd domain. Both operands are
-// packed into panels a chunk at a time. Each sum belongs to one task, so no partial results are
-// merged.
+// packed into panels a chunk at a time.
 #include "conv.h"
 #include "winograd.h"
 
@@ -27,61 +26,133 @@ struct Operand {
   }
 };
 
-// sums[plane][out][in] = Σ over items, and over the points of that plane. fill(item, place in the
-// chunk, grads, inputs) packs one item.
-template <class PlaneOf, class Fill>
-void accumulate(Team& team, const Map& grad, const Map& x, Index items, int points, int planes,
-                PlaneOf plane_of, Planes sums, Fill fill) {
+// sums[plane][out][in] = Σ over items, and over the points of that plane.
+struct Problem {
+  Index out_channels, in_channels, items;
+  int points, planes;
+  int (*plane_of)(int point);
+  Planes sums;
+
+  Index size() const { return out_channels * in_channels; }
+  Index item_bytes() const { return 4 * points * (out_channels + in_channels); }
+
+  // Adds one chunk of `depth` items to some panels of rows of one plane.
+  void multiply(const Operand& grads, const Operand& inputs, Index depth, Index plane, Range rows,
+                bool started, float* to) const {
+    for (int point = 0; point < points; ++point) {
+      if (plane_of(point) != plane) continue;
+      for (Index o = rows.begin; o < rows.end; ++o)
+        for (Index i = 0; i < inputs.panels; ++i) {
+          const Columns a{grads.panel(point, o), 1, depth};
+          const float* next = i + 1 < inputs.panels
+                                  ? inputs.panel(point, i + 1)
+                                  : grads.panel(point, std::min(o + 1, grads.panels - 1));
+          multiply_panels({&a, 1, inputs.panel(point, i), to + (o * in_channels + i) * kPanel,
+                           in_channels, grads.width(o), inputs.width(i), started, next,
+                           depth * kPanel});
+        }
+      started = true;
+    }
+  }
+};
+
+// The threads pack one chunk together, and each sum belongs to one task.
+template <class Fill>
+void share_the_sums(Team& team, const Problem& problem, Fill fill) {
   // A chunk fits the threads' L2 if it can, but is deep enough to repay loading and storing the
   // sums.
-  const Index fitting =
-      team.threads * machine.l2_bytes / 2 / (4 * points * (grad.channels + x.channels));
-  const Index chunks = ceil_div(items, std::clamp<Index>(fitting, points > 1 ? 128 : 256, 2048));
-  const Index longest = ceil_div(items, chunks);
-  const Operand grads(team, grad.channels, points, longest),
-      inputs(team, x.channels, points, longest);
-  const Index parts = std::min(grads.panels, ceil_div(4 * team.threads, planes));
-
+  const Index fitting = team.threads * machine.l2_bytes / 2 / problem.item_bytes();
+  const Index chunks =
+      ceil_div(problem.items, std::clamp<Index>(fitting, problem.points > 1 ? 128 : 256, 2048));
+  const Index longest = ceil_div(problem.items, chunks);
+  const Operand grads(team, problem.out_channels, problem.points, longest),
+      inputs(team, problem.in_channels, problem.points, longest);
+  const Index parts = std::min(grads.panels, ceil_div(4 * team.threads, problem.planes));
   for (Index chunk = 0; chunk < chunks; ++chunk) {
-    const Range range(items, chunks, chunk);
-    team.split(range.size(), points * (grad.channels + x.channels), [&](Range part) {
-      for (Index i = part.begin; i < part.end; ++i) fill(range.begin + i, i, grads, inputs);
+    const Range range(problem.items, chunks, chunk);
+    const Index tasks = team.tasks_for(range.size(), problem.item_bytes() / 4);
+    team.run(tasks, [&](Index task, Index worker) {
+      const Range part(range.size(), tasks, task);
+      for (Index i = part.begin; i < part.end; ++i) fill(range.begin + i, i, grads, inputs, worker);
     });
-    team.run(planes * parts, [&](Index task, Index) {
-      const Index plane = task / parts;
-      const Range rows(grads.panels, parts, task % parts);
-      bool started = chunk > 0;
-      for (int point = 0; point < points; ++point) {
-        if (plane_of(point) != plane) continue;
-        for (Index o = rows.begin; o < rows.end; ++o)
-          for (Index i = 0; i < inputs.panels; ++i) {
-            const Columns a{grads.panel(point, o), 1, range.size()};
-            const float* next = i + 1 < inputs.panels
-                                    ? inputs.panel(point, i + 1)
-                                    : grads.panel(point, std::min(o + 1, grads.panels - 1));
-            multiply_panels({&a, 1, inputs.panel(point, i),
-                             sums[plane] + (o * x.channels + i) * kPanel, x.channels,
-                             grads.width(o), inputs.width(i), started, next,
-                             range.size() * kPanel});
-          }
-        started = true;
-      }
+    team.run(problem.planes * parts, [&](Index task, Index) {
+      problem.multiply(grads, inputs, range.size(), task / parts,
+                       {grads.panels, parts, task % parts}, chunk > 0, problem.sums[task / parts]);
     });
   }
 }
 
-void pointwise(Team& team, const Map grad, const Map x, float* grad_weight) {
-  const auto pack = [](const Map& map, Index pixel, Index item, const Operand to) AGRIKERN_LAMBDA {
-    const float* from = map.at(pixel);
-    for_each_vector(map.channels, [&](Index c, int count) AGRIKERN_LAMBDA {
-      to.put(item, 0, c, load(from + c, count));
-    });
-  };
+// Each task has its own items and its own sums, so that nothing that it packs leaves its L2. The
+// tasks' sums are then added in order.
+template <class Fill>
+void share_the_items(Team& team, const Problem& problem, Index depth, Fill fill) {
+  const Index chunks = ceil_div(problem.items, depth),
+              tasks = std::min<Index>(chunks, team.threads);
+  const Index pitch = plane_pitch(problem.size());
+  const Planes partial{team.take((tasks - 1) * problem.planes * pitch), pitch};
+  std::vector<Operand> operands;
+  for (Index task = 0; task < tasks; ++task)
+    for (Index channels : {problem.out_channels, problem.in_channels})
+      operands.emplace_back(team, channels, problem.points, depth);
+  team.run(tasks, [&](Index task, Index worker) {
+    const Operand &grads = operands[2 * task], &inputs = operands[2 * task + 1];
+    const Range mine(problem.items, tasks, task);
+    const Index count = ceil_div(mine.size(), depth);
+    for (Index chunk = 0; chunk < count; ++chunk) {
+      const Range range(mine.size(), count, chunk);
+      for (Index i = 0; i < range.size(); ++i)
+        fill(mine.begin + range.begin + i, i, grads, inputs, worker);
+      for (Index plane = 0; plane < problem.planes; ++plane)
+        problem.multiply(grads, inputs, range.size(), plane, {grads.panels, 1, 0}, chunk > 0,
+                         task ? partial[(task - 1) * problem.planes + plane] : problem.sums[plane]);
+    }
+  });
+  team.split(problem.size(), tasks * problem.planes, [&](Range range) {
+    for (Index part = 0; part < (tasks - 1) * problem.planes; ++part) {
+      float* to = problem.sums[part % problem.planes] + range.begin;
+      const float* from = partial[part] + range.begin;
+      for_each_quad(range.size(), [&](Index i, auto count) AGRIKERN_LAMBDA {
+        store(to + i, load(to + i, count) + load(from + i, count), count);
+      });
+    }
+  });
+}
+
+// fill(item, its place in the chunk, grads, inputs, worker) packs one item.
+template <class Fill>
+void accumulate(Team& team, const Problem& problem, Fill fill) {
+  const Index depth = std::clamp<Index>(machine.l2_bytes / 2 / problem.item_bytes(),
+                                        problem.points > 1 ? 48 : 128, 192);
+  // Sums of its own pay where a thread has several chunks to add to them, and they stay near it.
+  const bool is_small = 4 * problem.planes * problem.size() <= 2 * machine.l2_bytes;
+  is_small&& problem.items >= 2 * depth* team.threads ? share_the_items(team, problem, depth, fill)
+                                                      : share_the_sums(team, problem, fill);
+}
+
+AGRIKERN_INLINE void pack(const float* from, Index item, const Operand to) {
+  float* panel = to.planes.data + item * kPanel;
+  Index c = 0;
+  for (; c + kPanel <= to.channels; c += kPanel, panel += to.panel_pitch)
+    std::memcpy(panel, from + c, kPanel * sizeof(float));
+  for_each_vector(to.channels - c, [&](Index i, int count) AGRIKERN_LAMBDA {
+    store(panel + i, load(from + c + i, count));
+  });
+}
+
+// An item is one output pixel, and its inputs are the (tap, channel) values of its patch.
+void direct(Team& team, const Map grad, const Map x, const Geometry geometry, Pair kernel,
+            float* grad_weight) {
+  const Index depth = kernel[0] * kernel[1] * x.channels;
+  const bool in_place = is_pointwise(kernel, geometry);
+  const auto patches = team.take_each(in_place ? 0 : depth + kLineFloats);
+  const Problem problem{grad.channels,         depth,           grad.pixels(), 1, 1,
+                        [](int) { return 0; }, {grad_weight, 0}};
   accumulate(
-      team, grad, x, x.pixels(), 1, 1, [](int) { return 0; }, {grad_weight, 0},
-      [=](Index pixel, Index item, const Operand& grads, const Operand& inputs) {
-        pack(grad, pixel, item, grads);
-        pack(x, pixel, item, inputs);
+      team, problem,
+      [=](Index pixel, Index item, const Operand& grads, const Operand& inputs, Index worker) {
+        if (!in_place) gather(x, kernel, geometry, grad, pixel, 1, patches[worker], 0);
+        pack(grad.at(pixel), item, grads);
+        pack(in_place ? x.at(pixel) : patches[worker], item, inputs);
       });
 }
 
@@ -95,7 +166,7 @@ void winograd(Team& team, const Map grad, const Map x, const Geometry geometry,
   float* zeros = team.take(std::max(channels, grad.channels));
   std::fill_n(zeros, std::max(channels, grad.channels), 0.f);
 
-  const auto fill = [&](Index index, Index item, const Operand grads, const Operand inputs) {
+  const auto fill = [&](Index index, Index item, const Operand grads, const Operand inputs, Index) {
     const Tile tile = tiling[index];
     transform_patch<F::kOutputs, F::kPoints, adjoint<F::kPoints, F::kOutputs, F::output>>(
         grad, tile, geometry.dilation, zeros,
@@ -104,8 +175,10 @@ void winograd(Team& team, const Map grad, const Map x, const Geometry geometry,
       inputs.put(item, point, c, v);
     });
   };
-  accumulate(team, grad, x, tiling.size(), F::kPoints * F::kPoints, kFilterPlanes, filter_plane<F>,
-             sums, fill);
+  accumulate(team,
+             {grad.channels, channels, tiling.size(), F::kPoints * F::kPoints, kFilterPlanes,
+              filter_plane<F>, sums},
+             fill);
 
   team.split(grad.channels, kFilterPlanes * channels, [=](Range rows) {
     for_each_vector(rows.size() * channels, [&](Index offset, int count) AGRIKERN_LAMBDA {
@@ -123,9 +196,9 @@ void winograd(Team& team, const Map grad, const Map x, const Geometry geometry,
 
 }  // namespace
 
-void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, bool is_winograd,
-                          float* grad_weight) {
-  if (!is_winograd) return pointwise(team, grad, x, grad_weight);
+void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, Pair kernel,
+                          bool is_winograd, float* grad_weight) {
+  if (!is_winograd) return direct(team, grad, x, geometry, kernel, grad_weight);
   geometry.stride[0] == 1 ? winograd<Stride1>(team, grad, x, geometry, grad_weight)
                           : winograd<Stride2>(team, grad, x, geometry, grad_weight);
 }

@@ -52,23 +52,51 @@ struct Epilogue {
                                        Index channels) const {
     const Epilogue local{
         center + first, scale + first, shift + first, gains, gate, multiplies, act};
-    for (Index i = 0, p = pixels.first; i < pixels.count; ++i, p += pixels.step, z += z_stride) {
-      const T* add = residual ? residual.at<T>(p) + first : nullptr;
+    const auto finish = [&](auto z, auto gain, auto other, Index c, auto lanes) AGRIKERN_LAMBDA {
+      auto y = local.act(local.affine(z, c, lanes));
+      if (local.gains) y = y * gain();
+      if (local.gate) {
+        const auto row = [&](int r) AGRIKERN_LAMBDA {
+          return load(local.gate + r * out.channels + first + c, lanes);
+        };
+        y = y * sigmoid((y - row(0)) * row(1) + row(2));
+      }
+      if (residual) y = local.multiplies ? y * other() : y + other();
+      return y;
+    };
+    const auto one_pixel = [&](Index i) AGRIKERN_LAMBDA {
+      const Index p = pixels.first + i * pixels.step;
+      const Z* from = z + i * z_stride;
       T* to = out.at<T>(p) + first;
-      const float gain = gains ? gains[p] : 1.f;
       for_each_quad(channels, [&](Index c, auto lanes) AGRIKERN_LAMBDA {
-        auto y = local.act(local.affine(load(z + c, lanes), c, lanes));
-        if (local.gains) y = y * gain;
-        if (local.gate) {
-          const auto row = [&](int r) AGRIKERN_LAMBDA {
-            return load(local.gate + r * out.channels + first + c, lanes);
-          };
-          y = y * sigmoid((y - row(0)) * row(1) + row(2));
-        }
-        if (add) y = local.multiplies ? y * load(add + c, lanes) : y + load(add + c, lanes);
-        store(to + c, y, lanes);
+        const auto gain = [&]() AGRIKERN_LAMBDA { return local.gains[p]; };
+        const auto other = [&]() AGRIKERN_LAMBDA {
+          return load(residual.at<T>(p) + first + c, lanes);
+        };
+        store(to + c, finish(load(from + c, lanes), gain, other, c, lanes), lanes);
       });
-    }
+    };
+    // Too few channels for a Quad make one of four pixels instead.
+    Index i = 0;
+    for (; channels < Quad::kSize && channels % kLanes == 0 && i + 4 <= pixels.count; i += 4)
+      for (Index c = 0; c < channels; c += kLanes) {
+        const auto at = [&](int k) AGRIKERN_LAMBDA { return pixels.first + (i + k) * pixels.step; };
+        const auto four = [](auto of)
+                              AGRIKERN_LAMBDA { return Quad{{of(0), of(1), of(2), of(3)}}; };
+        const auto gain = [&]() AGRIKERN_LAMBDA {
+          return four([&](int k) AGRIKERN_LAMBDA { return splat(local.gains[at(k)]); });
+        };
+        const auto other = [&]() AGRIKERN_LAMBDA {
+          return four([&](int k)
+                          AGRIKERN_LAMBDA { return load(residual.at<T>(at(k)) + first + c); });
+        };
+        const Quad y =
+            finish(four([&](int k) AGRIKERN_LAMBDA { return load(z + (i + k) * z_stride + c); }),
+                   gain, other, c, kLanes);
+        AGRIKERN_UNROLL
+        for (int k = 0; k < 4; ++k) store(out.at<T>(at(k)) + first + c, y.part[k]);
+      }
+    for (; i < pixels.count; ++i) one_pixel(i);
   }
 };
 

@@ -52,10 +52,10 @@ void pack_filter(Team& team, Filter filter, float* packed);
 void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const float* packed,
                   Geometry geometry, int algorithm, EpilogueArgs args, Map residual, Map out);
 
-// conv_weight_gradient.cpp. For a pointwise filter, or one that Winograd takes. The result is a
-// contiguous [out][in][y][x].
-void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, bool winograd,
-                          float* grad_weight);
+// conv_weight_gradient.cpp. The result is [out][in][y][x] from Winograd, and otherwise
+// [out][y][x][in].
+void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, Pair kernel,
+                          bool winograd, float* grad_weight);
 
 // depthwise.cpp. `weight` is [C][size][size], with size 3, 5 or 7, and the padding is size / 2.
 struct Stencil {

@@ -40,11 +40,26 @@ void transpose_images(Team& team, Index images, const T* from, Index from_stride
   });
 }
 
+// An image has too few channels for a register transpose.
+template <class T>
+void interleave_colours(Team& team, const T* planes, const Map out) {
+  const Index area = out.area(), width = out.width, stride = out.stride;
+  team.split(out.batch * out.height, 3 * width, [=](Range rows) {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const T* __restrict from = planes + row / out.height * 2 * area + row * width;
+      T* __restrict to = out.at<T>(row * width);
+      for (Index x = 0; x < width; ++x)
+        for (Index c = 0; c < 3; ++c) to[x * stride + c] = from[c * area + x];
+    }
+  });
+}
+
 }  // namespace
 
 void planes_to_map(Team& team, const void* planes, Map out) {
   with_dtype(out.dtype, [&](auto zero) {
     using T = decltype(zero);
+    if (out.channels == 3) return interleave_colours(team, static_cast<const T*>(planes), out);
     transpose_images(team, out.batch, static_cast<const T*>(planes), out.area(), out.channels,
                      out.area(), out.at<T>(0), out.stride);
   });

@@ -1,5 +1,7 @@
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import agrikern
 from tests.support import channels_last, error, kernels_run, run_python
+from tests.swap import host
 
 CONVS = 22  # that our own kernel runs in the model; Branchy's two are grouped
 
@@ -98,6 +101,11 @@ def test_survives_the_hosts_fuse(model, image, fuse_first):
         lambda m: m.model[4].norm.train(),
         lambda m: m.model[10].anchors.mul_(3),
         lambda m: m.half().float(),
+        lambda m: setattr(m.model[0].filter, "weight", nn.Parameter(-m.model[0].filter.weight)),
+        lambda m: setattr(m.model[4].norm, "running_var", 2 * m.model[4].norm.running_var),
+        lambda m: setattr(m.model[9].gate, "negative_slope", 0.5),
+        lambda m: m.model[2].body.append(m.model[2].body.pop(0)),
+        lambda m: m.model[7].f.__setitem__(1, 2),
     ],
 )
 def test_never_stale(model, image, write):
@@ -265,3 +273,14 @@ for fast in (agrikern.freeze(model), agrikern.accelerate(model)):
         fast(torch.rand(1, 3, 32, 32))
     print(ran.count("conv"))"""
     assert run_python("-c", code).split() == [str(CONVS)] * 2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_model_that_has_run_is_still_freed(image, fused):
+    model = agrikern.accelerate(host.Model().eval())
+    (model.fuse() if fused else model)(image)
+    alive = [weakref.ref(module) for module in model.modules()]
+    del model
+    for _ in range(5):  # each round frees one level of blocks
+        gc.collect()
+    assert not any(module() for module in alive)

@@ -68,3 +68,19 @@ def test_misuse_names_the_fix(model, misuse):
     assert frozen.eval().float().to("cpu") is frozen
     with pytest.raises(RuntimeError, match=r"a frozen model cannot .*the original"):
         misuse(frozen)
+
+
+@pytest.mark.parametrize("name", ["yolov5s-obstacle", "yolov7-wheat"])
+def test_later_calls_skip_the_checks_and_give_the_same(name, monkeypatch):
+    frozen = agrikern.freeze(randomized(agrikern.models.create(name)))
+    images = [torch.rand(shape) for shape in ((1, 3, 64, 96), (2, 3, 96, 64), (1, 3, 64, 96))]
+    with kernels_run():  # while kernels are listed, every call is checked
+        expected = [frozen(x) for x in images]
+    for x, wanted in zip(images, expected, strict=True):
+        assert error(frozen(x), wanted) == 0
+    checks, check = [], agrikern.ops.conv._check
+    monkeypatch.setattr(agrikern.ops.conv, "_check", lambda *args: checks.append(0) or check(*args))
+    assert error(frozen(images[1]), expected[1]) == 0
+    assert len(checks) <= 2  # EVC's stem
+    with pytest.raises(ValueError, match="weight must have shape"):
+        frozen(torch.rand(1, 4, 64, 96))

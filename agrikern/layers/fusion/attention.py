@@ -29,6 +29,7 @@ from agrikern.ops.conv.arguments import Geometry
 from agrikern.ops.criss_cross import attend_projected
 from agrikern.ops.norm_gate import gate_table
 from agrikern.ops.norm_gate.reference import weighted
+from agrikern.ops.rebuild import rebuilding
 from agrikern.runtime.backend import autocast_dtype
 from agrikern.runtime.maps import widened
 
@@ -59,7 +60,8 @@ class Nam(Step):
 
     def __call__(self, x: Feature) -> Feature:
         widens = self.widens and autocast_dtype(x.map)
-        return x.with_map(nam(widened(x.map) if widens else x.map, self.norm))
+        with rebuilding(x.map):
+            return x.with_map(nam(widened(x.map) if widens else x.map, self.norm))
 
     def accepts(self, x: Feature) -> bool:
         return x.is_map and not x.is_planar  # converting costs more than fusing saves
@@ -169,9 +171,9 @@ class SwitchableAtrous(Step):
 
     def __call__(self, x: Feature) -> Feature:
         options: Any = self.geometry._asdict()
-        return x.with_map(
-            switchable_atrous_conv(x.map, self.weights, self.norm, self.activation, **options)
-        )
+        with rebuilding(x.map):
+            y = switchable_atrous_conv(x.map, self.weights, self.norm, self.activation, **options)
+        return x.with_map(y)
 
     def frozen(self, dtype: torch.dtype) -> Step:
         weights = snapshot(self.weights, dtype)

@@ -1,24 +1,30 @@
 """The steps with an epilogue: conv-BN-activation, and BN-activation alone."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from agrikern.layers.fusion.flow import Feature, Step, is_stock
+from agrikern.layers.fusion.flow import Feature, Pointing, Step, is_stock
+from agrikern.layers.fusion.repeats import Repeats
 from agrikern.ops import Activation, Norm, batch_norm_act, depthwise_bn_act, pack_filter
 from agrikern.ops.activation import IDENTITY
-from agrikern.ops.conv import convolve, phases
+from agrikern.ops.conv import convolve, phases, scale_columns
+from agrikern.ops.conv import cpu as conv_cpu
 from agrikern.ops.conv.arguments import POINTWISE, Filter, Geometry, output_shape
+from agrikern.ops.depthwise import cpu as depthwise_cpu
+from agrikern.ops.norm import Epilogue
+from agrikern.ops.rebuild import rebuilding
 from agrikern.runtime.backend import autocast_dtype
+from agrikern.runtime.native import Bound
 
 _geometry = functools.lru_cache(Geometry.of)
 
 
 @dataclass(slots=True)
-class NormStep(Step):
+class NormStep(Pointing):
     norm: Norm | None
     activation: Activation = IDENTITY
     kind = "norm"
@@ -27,7 +33,8 @@ class NormStep(Step):
         return NormStep(norm, activation)
 
     def __call__(self, x: Feature) -> Feature:
-        return x.with_map(batch_norm_act(x.map, self.norm, self.activation))
+        with rebuilding(x.map):
+            return x.with_map(batch_norm_act(x.map, self.norm, self.activation))
 
     def plus(self, x: Feature, residual: Feature) -> Feature:
         if not _fits(residual, x.map.shape, x.map.dtype):
@@ -36,12 +43,13 @@ class NormStep(Step):
 
 
 @dataclass(slots=True)
-class ConvStep(Step):
+class ConvStep(Pointing):
     filter: Filter
     bias: Tensor | None
     geometry: Geometry
     norm: Norm | None = None
     activation: Activation = IDENTITY
+    repeats: Repeats | None = field(default=None, compare=False)  # once frozen
     kind = "conv"
 
     @classmethod
@@ -68,7 +76,9 @@ class ConvStep(Step):
         return cls(Filter(torch.cat(weights)), torch.cat(biases), POINTWISE)
 
     def finished_by(self, norm: Norm | None, activation: Activation) -> "ConvStep":
-        return ConvStep(self.filter, self.bias, self.geometry, norm, activation)
+        return ConvStep(
+            self.filter, self.bias, self.geometry, norm, activation, self.repeats and Repeats()
+        )
 
     def __call__(self, x: Feature) -> Feature:
         return self._run(x, None)
@@ -89,8 +99,19 @@ class ConvStep(Step):
             residual and not _fits(residual, (batch, 2 * channels, *size), dtype)
         ):
             return None
-        options = self.norm, self.activation, residual.map if residual else None
-        return x.with_map(depthwise_bn_act(x.map, weight, self.bias, *options, keep_input=True))
+        added = residual.map if residual else None
+
+        def checked() -> Tensor:
+            with rebuilding(x.map):
+                return depthwise_bn_act(
+                    x.map, weight, self.bias, self.norm, self.activation, added, keep_input=True
+                )
+
+        if self.repeats is None or self.norm:
+            return x.with_map(checked())
+        epilogue = Epilogue(bias=self.bias, activation=self.activation)
+        bind = functools.partial(depthwise_cpu.bind, x.map, weight, epilogue, added)
+        return x.with_map(self.repeats.run("depthwise", x.sources, added, None, checked, bind))
 
     def then(self, x: Feature, following: Step) -> Feature:
         weight = self.filter.weight
@@ -103,11 +124,42 @@ class ConvStep(Step):
         if self.norm or self.activation != IDENTITY:
             return None
         weight, bias = self.filter.weight * scale[:, None, None, None], self.bias
-        return replace(self, filter=Filter(weight), bias=None if bias is None else bias * scale)
+        return ConvStep(Filter(weight), None if bias is None else bias * scale, self.geometry)
 
     def _run(self, x: Feature, residual: Tensor | None, gate: Tensor | None = None) -> Feature:
-        options = self.geometry, self.norm, self.activation, residual, gate
-        return x.with_map(convolve(x.sources, self.filter, self.bias, *options))
+        sources = x.sources
+
+        def checked() -> Tensor:
+            with rebuilding(sources[-1].tensor):
+                return convolve(
+                    sources,
+                    self.filter,
+                    self.bias,
+                    self.geometry,
+                    self.norm,
+                    self.activation,
+                    residual,
+                    gate,
+                )
+
+        def bind() -> Bound | None:
+            if self.geometry.is_pointwise(self.filter.weight):
+                is_scaled = any(source.scale is not None for source in sources)
+                filter_ = (
+                    conv_cpu.pack(scale_columns(self.filter.weight, sources))
+                    if is_scaled
+                    else self.filter
+                )
+            elif len(sources) == 1 and not sources[0].upsample and sources[0].scale is None:
+                filter_ = self.filter
+            else:
+                return None
+            epilogue = Epilogue(bias=self.bias, activation=self.activation, gate=gate)
+            return conv_cpu.bind(sources, filter_, self.geometry, epilogue, residual)
+
+        if self.repeats is None or self.norm:
+            return x.with_map(checked())
+        return x.with_map(self.repeats.run("conv", sources, residual, gate, checked, bind))
 
     def folded(self) -> "ConvStep":
         """With running statistics merged into the weight and the bias, in fp32 or better."""
@@ -124,7 +176,7 @@ class ConvStep(Step):
         if self.filter.weight.element_size() >= 4:
             return self
         bias = None if self.bias is None else self.bias.float()
-        return replace(self, filter=Filter(self.filter.weight.float()), bias=bias)
+        return replace(self, filter=Filter(self.filter.weight.float()), bias=bias, repeats=None)
 
     def frozen(self, dtype: torch.dtype) -> "ConvStep":
         step = self.folded()
@@ -133,7 +185,7 @@ class ConvStep(Step):
         if phases.applies(filter_.weight, self.geometry):
             stacked = phases.phase_weight(step.filter.weight).to(dtype)
             filter_ = filter_._replace(phases=pack_filter(stacked))
-        return replace(step, filter=filter_, bias=bias)
+        return replace(step, filter=filter_, bias=bias, repeats=Repeats())
 
 
 def affine(norm: Norm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

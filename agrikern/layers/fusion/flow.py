@@ -11,6 +11,7 @@ from agrikern.ops.conv.arguments import Source
 from agrikern.ops.conv.reference import join
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Norm
+from agrikern.ops.rebuild import withdraw
 
 
 class Refusal(Exception):
@@ -127,6 +128,7 @@ class Feature:
     def plain(self) -> Any:
         """As plain code expects it. That code may change it, so the sources are dropped."""
         if self._value is None and self._sources:
+            withdraw(self.map)
             self._value = in_layout(self.map, self.layout)
         elif isinstance(self._value, list) and any(isinstance(x, Feature) for x in self._value):
             self._value = [x.plain() for x in self.items]
@@ -184,6 +186,10 @@ class Step:
     def frozen(self, dtype: torch.dtype) -> "Step":
         """The same step for weights that will not change again, and inputs of `dtype`."""
         return self
+
+
+class Pointing(Step):
+    """A step that `chain` makes of a block's own tensors, with nothing computed from them."""
 
 
 def snapshot(weights: Any, dtype: torch.dtype) -> Any:

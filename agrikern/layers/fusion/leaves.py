@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
 from agrikern.layers.fusion.conv_step import ConvStep, NormStep
-from agrikern.layers.fusion.flow import Feature, Step, is_stock
+from agrikern.layers.fusion.flow import Feature, Pointing, Step, is_stock
 from agrikern.layers.fusion.wrapper import step_of
 from agrikern.ops import Activation, Norm, Source, max_pool_2x2, pyramid_pool
 from agrikern.ops.activation import IDENTITY
+from agrikern.ops.rebuild import rebuilding
 
 ACTIVATIONS = {nn.SiLU: "silu", nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu", nn.GELU: "gelu"}
 # No kernel of ours runs these, but they give the same in any layout, so none is converted for them.
@@ -20,17 +21,14 @@ ANY_LAYOUT = (nn.SyncBatchNorm, nn.Mish, nn.Hardswish, nn.ReLU6, nn.GELU, nn.ELU
 
 
 @dataclass
-class Child(Step):
+class Child(Pointing):
     """Calls a module: through its own fused forward if it has one, and otherwise as plain code."""
 
     module: nn.Module
 
-    @cached_property
-    def _step(self) -> Step | None:
-        return step_of(self.module)
-
     def step_for(self, x: Feature) -> Step | None:
-        return self._step if self._step is not None and self._step.accepts(x) else None
+        step = step_of(self.module)
+        return step if step is not None and step.accepts(x) else None
 
     def __call__(self, x: Feature) -> Feature:
         step = self.step_for(x)
@@ -48,37 +46,27 @@ class Child(Step):
         step = self.step_for(x)
         return step.then(x, following) if step else following(self(x))
 
-    @property
+    @cached_property
     def is_gate(self) -> bool:
-        return self._step is not None and self._step.is_gate
+        """Only a hint: `gate` looks again."""
+        return (step := step_of(self.module)) is not None and step.is_gate
 
     def gate(self) -> Tensor | None:
-        return self._step.gate() if self._step else None
+        return step.gate() if (step := step_of(self.module)) else None
 
     def accepts(self, x: Feature) -> bool:
         return True
 
-    def frozen(self, dtype: torch.dtype) -> Step:
-        return PinnedChild(self.module)
-
-
-class PinnedChild(Child):
-    """Outlives one call, so it looks for hooks on each."""
-
-    @property
-    def _step(self) -> Step | None:
-        return step_of(self.module)
-
 
 @dataclass(slots=True)
-class AnyLayout(Step):
+class AnyLayout(Pointing):
     module: nn.Module
 
     def __call__(self, x: Feature) -> Feature:
         return x.with_map(self.module(x.map))
 
 
-class Upsample(Step):
+class Upsample(Pointing):
     """Nearest, ×2. Nothing is written: the conv that follows reads the coarse map."""
 
     kind = "upsample"
@@ -88,15 +76,16 @@ class Upsample(Step):
         return x.with_sources([source._replace(upsample=True) for source in sources])
 
 
-class MaxPool(Step):
+class MaxPool(Pointing):
     kind = "max_pool"
 
     def __call__(self, x: Feature) -> Feature:
-        return x.with_map(max_pool_2x2(x.map))
+        with rebuilding(x.map):
+            return x.with_map(max_pool_2x2(x.map))
 
 
 @dataclass(slots=True)
-class SameSizePool(Step):
+class SameSizePool(Pointing):
     size: int
     kind = "max_pool"
 
@@ -105,7 +94,7 @@ class SameSizePool(Step):
 
 
 @dataclass(slots=True)
-class Chain(Step):
+class Chain(Pointing):
     steps: Sequence[Step]
 
     @property

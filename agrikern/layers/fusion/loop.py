@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from agrikern.layers.fusion.flow import Feature, Step
+from agrikern.layers.fusion.flow import Feature, Pointing, Step
 from agrikern.layers.fusion.leaves import chain, run_in_series
 
 Route = int | tuple[int, ...]
@@ -36,7 +36,7 @@ def _runs(routes: tuple[Route, ...]) -> list[tuple[int, int, Route, list[int]]]:
 
 
 @dataclass(slots=True)
-class LayerLoop(Step):
+class LayerLoop(Pointing):
     steps: Sequence[Step]
     routes: Sequence[Route]
     kind = "layer_loop"

@@ -1,7 +1,9 @@
 """The steps of BiFPN's weighted junctions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from agrikern.layers.fusion.flow import Feature, Step
@@ -42,9 +44,11 @@ class WeightedSum(_Weighted):
         return x.with_map(y) if is_channels_last(y) or x.layout else x.with_value(y)
 
 
+@dataclass(slots=True)
 class WeightedConcat(_Weighted):
     """Gives each source its share as a scale, which the next conv takes into its weight."""
 
+    shares: Sequence[Tensor] = ()  # once frozen
     kind = "bifpn_concat"
     pays_alone = False
 
@@ -57,5 +61,10 @@ class WeightedConcat(_Weighted):
                 ]
             )
 
-        shares = normalize(self.weights, self.normalization, self.eps).unbind()
-        return concatenate(list(map(scaled, x.items, shares)))
+        return concatenate(list(map(scaled, x.items, self.shares or self._shares())))
+
+    def _shares(self) -> Sequence[Tensor]:
+        return normalize(self.weights, self.normalization, self.eps).unbind()
+
+    def frozen(self, dtype: torch.dtype) -> Step:
+        return replace(self, shares=[share.to(dtype) for share in self._shares()])

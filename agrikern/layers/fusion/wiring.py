@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from agrikern.layers.fusion.conv_step import merge
-from agrikern.layers.fusion.flow import Feature, Refusal, Step
+from agrikern.layers.fusion.flow import Feature, Pointing, Refusal, Step
 from agrikern.layers.fusion.leaves import Chain, SameSizePool, chain
 from agrikern.ops import Source, pyramid_pool
 
@@ -21,7 +21,7 @@ def concatenate(parts: Sequence[Feature]) -> Feature:
     return parts[0].with_value(torch.cat([part.plain() for part in parts], 1))
 
 
-class Concatenate(Step):
+class Concatenate(Pointing):
     """Of a list that the block is given."""
 
     kind = "concat"
@@ -34,7 +34,7 @@ class Concatenate(Step):
         return x.is_list
 
 
-class Add(Step):
+class Add(Pointing):
     """Of a list of two."""
 
     def __call__(self, x: Feature) -> Feature:
@@ -46,7 +46,7 @@ class Add(Step):
 
 
 @dataclass(slots=True)
-class Split(Step):
+class Split(Pointing):
     """Along dimension 1, into so many chunks or into these sizes. Kernels read a slice in place."""
 
     sizes: int | tuple[int, ...]
@@ -62,7 +62,7 @@ class Split(Step):
 
 
 @dataclass(slots=True)
-class Part(Step):
+class Part(Pointing):
     index: int
 
     def __call__(self, x: Feature) -> Feature:
@@ -70,7 +70,7 @@ class Part(Step):
 
 
 @dataclass(slots=True)
-class Branches(Step):
+class Branches(Pointing):
     """Runs each step on the input, and concatenates. `order` lists the steps as they are joined."""
 
     steps: Sequence[Step]
@@ -105,7 +105,7 @@ class Branches(Step):
 
 
 @dataclass(slots=True)
-class Sum(Step):
+class Sum(Pointing):
     """Runs each step on the input, and adds. Each takes the total so far as its residual."""
 
     steps: Sequence[Step]
@@ -132,7 +132,7 @@ class Sum(Step):
 
 
 @dataclass(slots=True)
-class Pyramid(Step):
+class Pyramid(Pointing):
     """The input beside its stride-1 max pools."""
 
     sizes: Sequence[int]

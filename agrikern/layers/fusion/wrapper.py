@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from agrikern.layers.fusion.flow import Feature, Refusal, Step, is_map, is_observed
+from agrikern.layers.fusion.reuse import current_step
 from agrikern.runtime.backend import current_backend, is_plain, is_tracing
 from agrikern.runtime.maps import is_channels_last
 
@@ -102,7 +103,7 @@ def _bind(block: nn.Module, binder: Binder) -> Step | None:
     if not (flag := getattr(block, FLAG)):
         return None
     try:
-        step = flag if isinstance(flag, Step) else binder(block)
+        step = flag if isinstance(flag, Step) else current_step(block, binder)
     except Refusal:
         return None
     replace = step_filter.get()

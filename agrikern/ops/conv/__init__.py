@@ -99,7 +99,7 @@ def convolve(
     if not is_whole and not geometry.is_pointwise(weight):
         sources = [Source(channels_last(reference.join(sources)))]
     elif scales:  # they go into the weight's columns, so no map is touched
-        filter_ = Filter(weight := _scale_columns(weight, sources))
+        filter_ = Filter(weight := scale_columns(weight, sources))
         sources = [source._replace(scale=None) for source in sources]
     if geometry.groups > 1 and geometry.is_depthwise(weight):
         tail = norm, activation, residual, geometry.stride[0]
@@ -144,7 +144,7 @@ def pack_filter(weight: Tensor, groups: int = 1) -> Filter:
     return Filter(weight.contiguous(memory_format=torch.channels_last))
 
 
-def _scale_columns(weight: Tensor, sources: Sequence[Source]) -> Tensor:
+def scale_columns(weight: Tensor, sources: Sequence[Source]) -> Tensor:
     one = weight.new_ones(())
     columns = [(one if scale is None else scale).expand(x.shape[1]) for x, _, scale in sources]
     return weight * torch.cat(columns).view(1, -1, 1, 1)

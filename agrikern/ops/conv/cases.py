@@ -95,6 +95,8 @@ CASES = [
         lambda: Call(_of_upsampled, weight=(11, 9, 7, 7), bias=(11,)),
         [[(2, 9, 3, 5)]],
     ),
+    case("many-pixels", [(2, 5, 24, 23)], 19, (2, 3), padding=1),
+    case("winograd-many-tiles", [(2, 24, 41, 42)], 24, (3, 3)),
     case("groups-2", [(2, 16, 6, 7)], 24, (3, 3), groups=2),
     case("stem-640", [(1, 3, 640, 640)], 32, (6, 6), stride=2, padding=2, timed=True),
 ]

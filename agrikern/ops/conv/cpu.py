@@ -49,6 +49,47 @@ def prefers_winograd(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -
     return winograd < 9 * batch * height * width * in_channels * out_channels
 
 
+def bind(
+    sources: Sequence[Source],
+    filter_: Filter,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    residual: Tensor | None,
+    gains: Tensor | None = None,
+) -> native.Bound:
+    """`gains` has one value per output pixel, which scales it before the residual is added."""
+    weight, packed, level, _ = filter_
+    shape, fields = output_shape(sources, weight, geometry), _filter(weight)
+    args = EpilogueArgs(epilogue, shape[1], dense(gains, shape[0] * shape[2] * shape[3]))
+    panels = 0
+    if packed is not None and level == native.level():
+        panels = dense(packed, native.library().packed_size(fields))
+    options = (
+        fields,
+        panels,
+        geometry[:3],
+        WINOGRAD if prefers_winograd(weight, geometry, shape) else DIRECT,
+    )
+    layouts = [(view(source.tensor)[1:], source.upsample) for source in sources]
+    residual_layout = view(residual)[1:]
+
+    def run(maps: Sequence[Tensor], residual: Tensor | None) -> Tensor:
+        out = new_map(filter_.weight, shape)
+        inputs = [((x.data_ptr(), *rest), up) for x, (rest, up) in zip(maps, layouts, strict=True)]
+        added = (0 if residual is None else residual.data_ptr(), *residual_layout)
+        native.call(
+            "conv_forward",
+            inputs,
+            *options,
+            args.fields,
+            added,
+            (out.data_ptr(), 0, *shape, shape[1]),
+        )
+        return out
+
+    return run
+
+
 def forward(
     sources: Sequence[Source],
     filter_: Filter,
@@ -57,18 +98,9 @@ def forward(
     residual: Tensor | None,
     gains: Tensor | None = None,
 ) -> Tensor:
-    """`gains` has one value per output pixel, which scales it before the residual is added."""
-    weight, packed, level, _ = filter_
-    shape, fields = output_shape(sources, weight, geometry), _filter(weight)
-    out = new_map(weight, shape)
-    args = EpilogueArgs(epilogue, shape[1], dense(gains, shape[0] * shape[2] * shape[3]))
-    panels = 0
-    if packed is not None and level == native.level():
-        panels = dense(packed, native.library().packed_size(fields))
-    inputs = [(view(s.tensor), s.upsample) for s in sources], fields, panels, geometry[:3]
-    algorithm = WINOGRAD if prefers_winograd(weight, geometry, shape) else DIRECT
-    native.call("conv_forward", *inputs, algorithm, args.fields, view(residual), view(out))
-    return out
+    return bind(sources, filter_, geometry, epilogue, residual, gains)(
+        [s.tensor for s in sources], residual
+    )
 
 
 def backward(
@@ -76,14 +108,14 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     winograd = prefers_winograd(weight, geometry, grad.shape)
     grad_x = _input_gradient(grad, x, weight, geometry, winograd) if of_x else None
-    grad_weight = None
-    if of_weight and (winograd or geometry.is_pointwise(weight)):
-        grad_weight = weight.new_empty(weight.shape)
-        inputs = view(grad), view(x), geometry[:3], winograd
-        native.call("conv_weight_gradient", *inputs, dense(grad_weight, weight.numel()))
-    missing = of_x and grad_x is None, of_weight and grad_weight is None
-    others = pytorch_gradients(grad, x, weight, geometry, *missing)
-    return others[0] if missing[0] else grad_x, others[1] if missing[1] else grad_weight
+    if of_x and grad_x is None:
+        grad_x, _ = pytorch_gradients(grad, x, weight, geometry, True, False)
+    if not of_weight:
+        return grad_x, None
+    grad_weight = weight.new_empty(weight.shape) if winograd else new_map(weight)
+    inputs = view(grad), view(x), geometry[:3], weight.shape[2:], winograd
+    native.call("conv_weight_gradient", *inputs, native.address(grad_weight))
+    return grad_x, grad_weight
 
 
 def _input_gradient(

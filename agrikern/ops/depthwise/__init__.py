@@ -13,6 +13,7 @@ from agrikern.ops.autograd import only_needed
 from agrikern.ops.depthwise import reference
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
+from agrikern.ops.rebuild import hold, is_rebuilding, offer
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import (
     cast,
@@ -72,6 +73,9 @@ def depthwise_bn_act(
         epilogue, from_batch = norm_act.prepare(norm_kernels, z, norm, activation)
         plan = _Plan(kernels, norm_kernels, stride, keep_input, from_batch, shape)
         out = _Depthwise.apply(plan, z, source, weight, bias, residual, *epilogue)
+        if residual is None and is_rebuilding():
+            kept = hold(source) if keep_input else lambda: z
+            offer(out, lambda: plan.finish(z, kept(), epilogue, None))
     return in_layout(out, is_channels_last(x) or is_channels_last(weight))
 
 
@@ -118,6 +122,14 @@ class _Plan(NamedTuple):
     from_batch: bool
     shape: tuple[int, ...]
 
+    def finish(self, z: Tensor, x: Tensor, epilogue: Epilogue, residual: Tensor | None) -> Tensor:
+        out = new_map(z, self.shape)
+        (copy, y), (copy_residual, rest) = (_halves(t, self.keep_input) for t in (out, residual))
+        self.norm_kernels.forward(z, epilogue, rest, y)
+        if self.keep_input:
+            self.norm_kernels.forward(x, Epilogue(), copy_residual, copy)
+        return out
+
 
 class _Depthwise(torch.autograd.Function):
     """Given the conv's output z, which its statistics needed first."""
@@ -133,14 +145,10 @@ class _Depthwise(torch.autograd.Function):
         residual: Tensor | None,
         *fields: Any,
     ) -> Tensor:
-        epilogue, out = Epilogue(*fields), new_map(x, plan.shape)
-        (copy, y), (copy_residual, rest) = (_halves(t, plan.keep_input) for t in (out, residual))
-        plan.norm_kernels.forward(z, epilogue, rest, y)
-        if plan.keep_input:
-            plan.norm_kernels.forward(x, Epilogue(), copy_residual, copy)
+        epilogue = Epilogue(*fields)
         ctx.save_for_backward(z, x, weight, *epilogue.tensors)
         ctx.plan, ctx.scalars = plan, fields[4:]
-        return out
+        return plan.finish(z, x, epilogue, residual)
 
     @staticmethod
     @once_differentiable

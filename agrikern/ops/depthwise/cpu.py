@@ -1,8 +1,11 @@
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
+from agrikern.runtime.maps import new_map
 from agrikern.runtime.native import view, whole
 
 
@@ -36,3 +39,33 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, stride: int) -> Ten
     maps = view(grad, x.dtype), view(x, x.dtype)
     native.call("depthwise_weight_gradient", *maps, (0, weight.shape[2], stride), whole(out))
     return out
+
+
+def bind(x: Tensor, weight: Tensor, epilogue: Epilogue, residual: Tensor | None) -> native.Bound:
+    """Ghost's (x ‖ stencil of x) + residual."""
+    (batch, channels, *size), half = x.shape, x.shape[1] * x.element_size()
+    taps, args, layout = (
+        native.floats(weight),
+        EpilogueArgs(epilogue, channels),
+        view(x, x.dtype)[1:],
+    )
+    added_stride = view(residual, x.dtype)[-1]
+
+    def halves(whole_map: Tensor | None, stride: int) -> list[tuple[int, ...]]:
+        if whole_map is None:
+            return [native.NO_MAP] * 2
+        return [(whole_map.data_ptr() + offset, *layout[:-1], stride) for offset in (0, half)]
+
+    def run(maps: Sequence[Tensor], residual: Tensor | None) -> Tensor:
+        out = new_map(maps[0], (batch, 2 * channels, *size))
+        (copy, y), (copy_residual, rest) = halves(out, 2 * channels), halves(residual, added_stride)
+        inputs = (
+            (maps[0].data_ptr(), *layout),
+            (taps.data_ptr(), taps.shape[2], 1),
+            False,
+            args.fields,
+        )
+        native.call("depthwise_forward", *inputs, rest, y, copy_residual, copy)
+        return out
+
+    return run

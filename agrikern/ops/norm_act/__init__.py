@@ -12,6 +12,7 @@ from agrikern.ops.autograd import only_needed
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm
 from agrikern.ops.norm_act import reference
+from agrikern.ops.rebuild import hold, is_rebuilding, offer
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, check_tensor, is_channels_last, new_map
 from agrikern.runtime.op import Op
@@ -45,6 +46,9 @@ def batch_norm_act(
     epilogue, from_batch = prepare(kernels, z, norm, activation)
     if not inference:
         y = _BatchNormAct.apply(z, residual, kernels, from_batch, *epilogue)
+        if residual is None and is_rebuilding():
+            kept = hold(z)
+            offer(y, lambda: kernels.forward(z := kept(), epilogue, None, new_map(z)))
     else:
         y = kernels.forward(z, epilogue, residual, new_map(z))
     return in_layout(y, is_channels_last(x))

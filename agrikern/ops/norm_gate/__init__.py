@@ -12,6 +12,7 @@ from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm
 from agrikern.ops.norm_act import update_running_statistics
 from agrikern.ops.norm_gate import reference
+from agrikern.ops.rebuild import hold, is_rebuilding, offer
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, is_channels_last, new_map, widened
 from agrikern.runtime.op import Op
@@ -48,6 +49,9 @@ def nam(x: Tensor, norm: Norm) -> Tensor:
         running_mean=mean, running_var=var, training=norm.uses_batch_statistics
     )
     y = _forward(kernels, z, norm) if inference else _Nam.apply(kernels, z, *norm[:7])
+    if not inference and is_rebuilding():
+        kept = hold(z)
+        offer(y, lambda: _forward(kernels, kept(), norm))
     return in_layout(y, is_channels_last(x))
 
 
