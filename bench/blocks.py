@@ -1,9 +1,9 @@
-"""Times Ghost, CBAM, criss-cross attention, BiFPN and SAC beside the best PyTorch, on the CPU.
+"""Times each block beside the best PyTorch, on the CPU.
 
-    python -m bench.blocks [BLOCK...] [--json FILE]
+    python -m bench.blocks [BLOCK...] [--batch-size N] [--json FILE]
 
-Each block runs at P3, P4 and P5, at batch 1 and 16. Beside the contenders of `agrikern bench
---compile`, it times the block as users paste it: plain, and after `accelerate`.
+Each runs at P3, P4 and P5, or at the one level where its detector has it. Beside the contenders of
+`agrikern bench --compile`, it times the block as users paste it: plain, and after `accelerate`.
 """
 
 import statistics
@@ -21,7 +21,7 @@ from agrikern.testing.catalog import select
 from agrikern.timing.bench import Options, measure
 from agrikern.timing.contenders import PYTORCH
 from tests.support import randomized
-from tests.swap import pasted
+from tests.swap import pasted, studies
 
 PASTED = {
     "ghost": lambda width: pasted.Ghost(width, width),
@@ -29,6 +29,12 @@ PASTED = {
     "criss-cross": pasted.CrissCross,
     "sac": lambda width: pasted.Switchable(width, width, stride=2, finish=True),
     "bifpn-junction": None,  # spans three layers
+    "nam": studies.NormAttention,
+    "simam": lambda _: studies.Energy(),
+    "c3hb": None,
+    "bot3": None,
+    "sim-sppf": None,
+    "evc": None,  # after an upsample
 }
 MODES = ("inference", "training")
 BEST = (*PYTORCH, "pasted")
@@ -61,21 +67,24 @@ def summary(results, rivals, ours):
     return f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f})" if ratios else ""
 
 
-def main(blocks: Annotated[list[str] | None, typer.Argument()] = None, json: JsonPath = None):
+def main(
+    blocks: Annotated[list[str] | None, typer.Argument()] = None,
+    batch_size: int = 4,
+    json: JsonPath = None,
+):
     jobs = [
-        (block, mode, case, batch)
+        (block, mode, case)
         for block in blocks or PASTED
         for mode in MODES
         for case in select([f"layer/{block}-p"], timed=True)
-        for batch in (1, 16)
     ]
     groups, results = {}, []
-    for block, mode, case, batch in with_progress(jobs, lambda job: f"{job[2].name}, {job[1]}"):
+    for block, mode, case in with_progress(jobs, lambda job: f"{job[2].name}, {job[1]}"):
         results.append(
             measure(
                 case,
                 Setting(mode=mode),
-                Options(batch, compiled=True, rivals=pasted_contenders(block)),
+                Options(batch_size, compiled=True, seconds=0.5, rivals=pasted_contenders(block)),
             )
         )
         groups.setdefault((block, mode), []).append(results[-1])

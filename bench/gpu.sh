@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # From source to results on a machine with an NVIDIA GPU, with no network, in under 9 minutes.
 #
-#   bench/gpu.sh [build] [verify] [tests] [ops] [layers] [models]     (default: all)
+#   bench/gpu.sh [build] [verify] [tests] [ops] [layers] [models] [sanitize]
 #
-# It needs PyTorch for CUDA, Triton, a C++ compiler, and the packages that pyproject.toml lists for
-# building, running and testing. Logs and JSON go to $OUT. A part that fails or runs out of time does
-# not stop the next. DEVICE=cpu rehearses the script without a card.
+# The default is all but `sanitize`, which runs compute-sanitizer and takes minutes of its own.
+#
+# It needs PyTorch for CUDA, Triton, and what pyproject.toml lists for building and running; the tests
+# need pytest. Logs and JSON go to $OUT as they are made. A case or a part that fails, or runs out of
+# time, does not stop the next. DEVICE=cpu rehearses the script without a card.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 out=${OUT:-bench/results/gpu}
@@ -30,16 +32,17 @@ bench() {
     --json "$out/$1.json" "${@:4}"
 }
 
-# Compiling the kernels is most of the work, so each op gets a process of its own.
+# Compiling the kernels is most of the work, so each op and each detector gets a process of its own.
+# They fill Triton's cache for the parts that follow.
 verify() {
-  local failed=0 group jobs=()
-  for group in $(cd agrikern/ops && dirname */cases.py | sed 's|.*|op/&/|') layer/; do
-    "$python" -m agrikern verify "$group" --target "$target" \
-      --json "$out/verify-$(basename "$group").json" &
-    jobs+=($!)
-  done
-  for job in "${jobs[@]}"; do wait "$job" || failed=1; done
-  return $failed
+  "$python" -c 'from agrikern.testing.catalog import groups; print(*groups(), sep="\n")' |
+    xargs -P "$(nproc)" -I {} sh -c \
+      '"$python" -m agrikern verify "$0" --target "$target" --json "$out/verify-$(basename "$0").json"' {}
+}
+
+sanitize() {
+  part "$1" 280 compute-sanitizer --tool "$1" --error-exitcode 1 \
+    "$python" -m agrikern verify op/ --target gpu
 }
 export -f verify
 export python target out
@@ -49,10 +52,11 @@ for name in ${*:-build verify tests ops layers models}; do
   case $name in
     build) part build 50 "$python" setup.py --quiet build_ext --inplace ;;
     verify) OMP_NUM_THREADS=1 part verify 150 bash -c verify ;;
-    tests) part tests 80 "$python" -m pytest -q -m gpu tests ;;
+    tests) part tests 60 "$python" -m pytest -q -m gpu tests/ops tests/layers ;;
     ops) bench ops 60 op/ ;;
-    layers) bench layers 80 layer/ ;;
-    models) bench models 90 model/ --batch-size 16 ;;
+    layers) bench layers 70 layer/ ;;
+    models) bench models 120 model/ --batch-size 16 ;;
+    sanitize) sanitize memcheck; sanitize racecheck ;;
     *) echo "unknown part: $name" >&2 && exit 2 ;;
   esac
 done

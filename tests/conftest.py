@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 import torch
 
+from agrikern import cli
 from agrikern.runtime import backend, native
 
 
@@ -23,3 +26,17 @@ def level(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs `agrikern LINE` in a temporary folder. Gives its exit code, output and errors."""
+
+    def run(line):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["agrikern", *line.split()])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run

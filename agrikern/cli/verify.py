@@ -38,7 +38,13 @@ def verify(
         )
     names = list(dict.fromkeys(target or available))
     checks = engine.plan(select(filters or ()), [available[name] for name in names])
-    outcomes = [engine.run(check) for check in with_progress(checks, lambda check: check.case.name)]
+    outcomes: list[engine.Outcome] = []
+    for check in with_progress(checks, lambda check: check.case.name):
+        outcomes.append(engine.run(check))
+        is_last = len(outcomes) == len(checks)
+        if is_last or checks[len(outcomes)].case is not check.case:  # a timeout keeps what was done
+            passed = is_last and all(outcome.status != "failed" for outcome in outcomes)
+            write_json(json, passed=passed, complete=is_last, checks=list(map(asdict, outcomes)))
 
     cells: dict[str, dict[str, list[engine.Outcome]]] = {}
     for check, outcome in zip(checks, outcomes, strict=True):
@@ -53,7 +59,6 @@ def verify(
         f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} left to PyTorch"
     )
 
-    write_json(json, passed=not counts["failed"], checks=list(map(asdict, outcomes)))
     if junit:
         write_junit(outcomes, junit)
     raise typer.Exit(1 if counts["failed"] else 0)

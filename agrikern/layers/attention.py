@@ -154,8 +154,8 @@ class CrissCrossAttention(Layer):
 
     def __init__(self, channels: int, recurrence: int = 1) -> None:
         super().__init__()
-        if recurrence < 1:
-            raise ValueError(f"recurrence must be at least 1, got {recurrence}")
+        if not 1 <= recurrence <= 100:
+            raise ValueError(f"recurrence must be 1 to 100, got {recurrence}")
         depth = _reduced("CrissCrossAttention", channels, 8)
         self.query_conv = nn.Conv2d(channels, depth, 1)
         self.key_conv = nn.Conv2d(channels, depth, 1)

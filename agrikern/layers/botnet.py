@@ -38,8 +38,10 @@ class MHSA(Layer):
             )
         if position not in POSITIONS:
             raise ValueError(f"position must be one of {', '.join(POSITIONS)}, got {position!r}")
-        if min(width, height) < 1:
-            raise ValueError(f"MHSA needs a positive width and height, got {width} and {height}")
+        if not all(1 <= side <= 4096 for side in (width, height)):
+            raise ValueError(
+                f"MHSA needs a width and height of 1 to 4096, got {width} and {height}"
+            )
         self.query, self.key, self.value = (nn.Conv2d(channels, channels, 1) for _ in range(3))
         self.heads, self.position, self.scale = heads, position, 1.0
         if position == "relative":

@@ -19,8 +19,8 @@ class GnConv(Layer):
 
     def __init__(self, channels: int, order: int = 5, scale: float = 1.0) -> None:
         super().__init__()
-        if order < 1:
-            raise ValueError(f"order must be at least 1, got {order}")
+        if not 1 <= order <= 16:
+            raise ValueError(f"order must be 1 to 16, got {order}")
         if channels % 2 ** (order - 1):
             raise ValueError(
                 f"gnconv of order {order} needs channels divisible by {2 ** (order - 1)}, "

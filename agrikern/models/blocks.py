@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from agrikern import layers
-from agrikern.models.grammar import Description, Row
+from agrikern.models.grammar import MAX_ANCHORS, Description, Row
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def head(cls: Callable[..., nn.Module]) -> Maker:
     def make(_: Description, row: Row, inputs: Inputs) -> nn.Module:
         num_classes, anchors = row.arguments
         if isinstance(anchors, int):  # placeholders, for a trainer to fit to its data
-            anchors = [list(range(2 * anchors))] * len(inputs.channels)
+            anchors = [list(range(2 * min(anchors, MAX_ANCHORS)))] * len(inputs.channels)
         return cls(num_classes, anchors, inputs.channels, inputs.strides)
 
     return make

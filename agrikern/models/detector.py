@@ -10,10 +10,21 @@ from agrikern import layers
 from agrikern.layers.fusion import Layer, fused
 from agrikern.layers.fusion.loop import LayerLoop
 from agrikern.models.blocks import BLOCKS, Inputs
+from agrikern.models.budget import Budget
 from agrikern.models.grammar import Description, ModelError, Row, parse_value
 from agrikern.runtime.backend import use_backend
 
 PROBE_SIZE = 256  # rows are built against an empty batch of this size, to learn their shapes
+# What a module's constructor or forward raises for a wrong argument.
+ROW_ERRORS = (
+    ValueError,
+    TypeError,
+    RuntimeError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+)
 
 
 class Detector(Layer):
@@ -36,22 +47,27 @@ class Detector(Layer):
         outputs: dict[int, Any] = {
             -1: torch.empty(0, description.in_channels, PROBE_SIZE, PROBE_SIZE)
         }
+        budget = Budget()
         for index in range(len(description.rows)):
             try:
-                outputs[index] = self._append(description, description.row(index), outputs)
-            except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
-                raise ModelError(f"{origin}, row {index}: {str(error).splitlines()[0]}") from None
+                outputs[index] = self._append(description, description.row(index), outputs, budget)
+            except ROW_ERRORS as error:
+                reason = str(error).partition("\n")[0][:400] or type(error).__name__
+                raise ModelError(f"{origin}, row {index}: {reason}") from None
         for module in self.modules():
             if type(module) is nn.BatchNorm2d:
                 module.eps, module.momentum = 1e-3, 0.03
 
-    def _append(self, description: Description, row: Row, outputs: dict[int, Any]) -> Any:
+    def _append(
+        self, description: Description, row: Row, outputs: dict[int, Any], budget: Budget
+    ) -> Any:
         if row.module not in BLOCKS:
             raise ValueError(f"unknown module {row.module!r}; known are {', '.join(BLOCKS)}")
         index, rows = len(self.model), [row.route] if isinstance(row.route, int) else row.route
         maps = [outputs[i] for i in rows]
         inputs = Inputs([x.shape[1] for x in maps], [PROBE_SIZE / x.shape[2] for x in maps])
-        layer: Any = BLOCKS[row.module](description, row, inputs)
+        with budget:
+            layer: Any = BLOCKS[row.module](description, row, inputs)
         if description.activation:
             _set_default_activation(layer, description.activation, row.arguments)
         layer.i, layer.f = index, row.sources

@@ -14,6 +14,8 @@ from agrikern.layers.fusion.loop import Route, route
 MAX_BYTES = 1 << 20
 MAX_ROWS = 2000
 MAX_REPEATS = 100
+MAX_BLOCKS = 4000  # the repeats of all rows together
+MAX_ANCHORS = 100
 MAX_VALUES = 200_000  # with every alias counted in full
 MAX_CLASSES = 50_000
 MAX_CHANNELS = 16_384
@@ -128,6 +130,20 @@ class Description:
 
         if positive("nc", None, int) > MAX_CLASSES:
             raise ValueError(f"nc may be {MAX_CLASSES} at most, got {config['nc']}")
+        if isinstance(config["anchors"], int) and not 0 < config["anchors"] <= MAX_ANCHORS:
+            raise ValueError(
+                f"a count of anchors must be 1 to {MAX_ANCHORS}, got {config['anchors']}"
+            )
+        # Each module takes a while to build, so the sum is refused before any is.
+        repeats = (
+            row[1] for row in rows if isinstance(row, list) and row[1:] and type(row[1]) is int
+        )
+        if (
+            sum(min(n, 10**6) for n in repeats)
+            * min(positive("depth_multiple", 1, int, float), 10**6)
+            > MAX_BLOCKS
+        ):
+            raise ValueError(f"the repeats of all rows may add up to {MAX_BLOCKS} at most")
         return cls(
             num_classes=positive("nc", None, int),
             in_channels=positive("ch", 3, int),

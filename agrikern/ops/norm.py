@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.ops.activation import IDENTITY, Activation
-from agrikern.runtime.maps import check_tensor, companion_dtypes
+from agrikern.runtime.maps import cast, check_tensor, companion_dtypes
 
 
 class Norm(NamedTuple):
@@ -60,6 +60,15 @@ class Norm(NamedTuple):
         if self.momentum is None:
             return 0.0 if batches is None else 1 / float(batches)
         return self.momentum
+
+    def track(self, mean: Tensor, unbiased_var: Tensor) -> None:
+        """Counts a batch, and moves the running statistics towards its own."""
+        momentum = self.count_batch()
+        if self.training and self.running_mean is not None and self.running_var is not None:
+            # Through .data, as PyTorch's kernel does: a graph that holds them stays valid.
+            running = [self.running_mean.data, self.running_var.data]
+            batch = [cast(mean, running[0].dtype), cast(unbiased_var, running[1].dtype)]
+            torch._foreach_lerp_(running, batch, momentum)
 
     def epilogue(self, activation: Activation) -> "Epilogue":
         """With the running statistics."""

@@ -77,13 +77,13 @@ def strict() -> AbstractContextManager[bool]:
     return setting(_strict, True)
 
 
-def report_failure(message: str) -> None:
+def report_failure(message: str, instead: str = "Plain PyTorch runs instead") -> None:
     """Raises in strict mode, and otherwise warns once."""
     if _strict.get():
         raise KernelError(message)
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"{message}. Plain PyTorch runs instead.", KernelWarning, stacklevel=2)
+        warnings.warn(f"{message}. {instead}.", KernelWarning, stacklevel=2)
 
 
 def is_tracing() -> bool:

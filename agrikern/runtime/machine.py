@@ -1,5 +1,6 @@
 """What this machine and this install can run."""
 
+import functools
 import importlib.metadata
 import platform
 from pathlib import Path
@@ -10,6 +11,7 @@ from agrikern.runtime import native
 from agrikern.runtime.backend import KernelError, current_backend
 
 
+@functools.cache
 def _version(package: str) -> str:
     try:
         return importlib.metadata.version(package)

@@ -1,6 +1,7 @@
 """Launches Triton kernels, and picks the tiles that the memory-bound ones share."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 # 4 warps move 2,048 elements as two 16-byte accesses a thread in half precision.
 TILE_ELEMENTS = 2048
-TARGET_BLOCKS = 512  # about four for each of an H100's 132 SMs
+MULTIPROCESSORS = 132  # of an H100
+TARGET_BLOCKS = 512  # about four for each
 MAX_IMAGE_SPANS = 64
 
 
@@ -28,7 +30,7 @@ def is_ampere_or_newer(device: torch.device) -> bool:
 
 
 class Tile(NamedTuple):
-    """A block of pixels by channels. It depends on the channels alone, so no size recompiles."""
+    """A block of pixels by channels. A kernel has two at most, so that few sizes recompile it."""
 
     pixels: int
     channels: int
@@ -38,6 +40,12 @@ class Tile(NamedTuple):
         # 64 channels of half precision fill one 128-byte line.
         width = min(max(power_of_two(channels), 16), 64)
         return cls(elements // width, width)
+
+    @classmethod
+    def filling(cls, x: Tensor, elements: int = TILE_ELEMENTS) -> "Tile":
+        """Smaller for a map that would leave multiprocessors idle, such as P5 at batch 1."""
+        is_small = x.numel() < MULTIPROCESSORS * elements
+        return cls.of(x.shape[1], TILE_ELEMENTS // 4 if is_small else elements)
 
     def grid(self, pixels: int, channels: int) -> tuple[int, int]:
         """Pixels go on the first axis, the only one that may pass 65,535 blocks."""
@@ -82,3 +90,26 @@ def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **constan
             kernel[grid](*args, **constants)
     else:
         kernel[grid](*args, **constants)
+
+
+def graph_seconds(run: Callable[[], object], calls: int = 10) -> float:
+    """A call's time on the current device without its launch cost, as in a replayed graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+        stream.synchronize()
+        # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            for _ in range(calls):
+                run()
+        finally:
+            graph.capture_end()
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / calls

@@ -4,13 +4,15 @@ import copy
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from agrikern.layers.fusion import Refusal, Step, chain
+from agrikern.layers.fusion.flow import is_observed
 from agrikern.layers.fusion.leaves import Child
-from agrikern.layers.fusion.wrapper import FLAG, can_fuse, run
-from agrikern.runtime.op import FLOATING
-from agrikern.swap.attach import accelerate, describe, network_of
+from agrikern.layers.fusion.wrapper import FLAG, can_fuse, run, step_filter
+from agrikern.runtime.op import FLOATING, is_recording
+from agrikern.swap.attach import accelerate, describe, is_torch_class, network_of
+from agrikern.swap.graphs import Graphs, can_replay
 
 
 class Frozen(nn.Module):
@@ -21,15 +23,28 @@ class Frozen(nn.Module):
         self.model = model
         self.training = False
         self._step = step  # where the root is a torch.nn module, which carries no fused forward
+        self._graphs = Graphs() if _is_wholly_known(step or Child(model)) else None
         for name in ("names", "stride", "nc"):
             if name in model.__dict__ or hasattr(type(model), name):
                 setattr(self, name, getattr(model, name))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
-            if self._step and len(args) == 1 and not kwargs and can_fuse(args[0]):
-                return run(self._step, self.model, args[0], lambda: self.model(*args))
-            return self.model(*args, **kwargs)
+            if len(args) != 1 or kwargs or not can_fuse(x := args[0]):
+                return self.model(*args, **kwargs)
+            if (
+                self._graphs
+                and isinstance(x, Tensor)
+                and can_replay(x)
+                and not (is_recording() or step_filter.get())
+            ):
+                return self._graphs(self._run, x)
+            return self._run(x)
+
+    def _run(self, x: Any) -> Any:
+        return (
+            run(self._step, self.model, x, lambda: self.model(x)) if self._step else self.model(x)
+        )
 
     def train(self, mode: bool = True) -> "Frozen":
         return _refuse("be trained", "use agrikern.accelerate on the original") if mode else self
@@ -46,6 +61,21 @@ class Frozen(nn.Module):
 
     def __getstate__(self) -> NoReturn:
         _refuse("be pickled or copied", "save the original, and freeze it after loading")
+
+
+def _is_wholly_known(step: Step) -> bool:
+    """A graph would skip a hook or a user's Python, and miss the caches that heads rebind."""
+    for part in step.walk():
+        if isinstance(part, Child):
+            module = part.module
+            if is_observed(module):
+                return False
+            if is_torch_class(type(module)) and not module._modules:
+                continue
+            inner = getattr(module, FLAG, None)
+            if not (isinstance(inner, Step) and _is_wholly_known(inner)):
+                return False
+    return True
 
 
 def _refuse(action: str, fix: str) -> NoReturn:

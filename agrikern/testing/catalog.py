@@ -35,8 +35,12 @@ def file_case(path: str, timed: bool) -> Case:
     )
 
 
+def _matches(case: Case, text: str) -> bool:
+    return fnmatchcase(f"{case.name}$", f"*{text}*")
+
+
 def select(filters: Sequence[str] = (), timed: bool = False) -> list[Case]:
-    """The small or the timed cases whose names contain any filter. Filters may hold * and ?.
+    """The small or the timed cases whose names contain any filter. Filters may hold *, ? and $.
 
     The path of a checkpoint or of a model YAML stands for that model.
     """
@@ -47,10 +51,18 @@ def select(filters: Sequence[str] = (), timed: bool = False) -> list[Case]:
         )
     cases = [case for case in all_cases() if case.timed == timed]
     for text in filters:
-        if not any(fnmatchcase(case.name, f"*{text}*") for case in cases):
-            groups = dict.fromkeys(case.name.rpartition("/")[0] for case in cases)
-            raise ValueError(f"no case matches {text!r}; names start with {', '.join(groups)}")
-    return [c for c in cases if not filters or any(fnmatchcase(c.name, f"*{f}*") for f in filters)]
+        if not any(_matches(case, text) for case in cases):
+            starts = dict.fromkeys(case.name.rpartition("/")[0] for case in cases)
+            raise ValueError(f"no case matches {text!r}; names start with {', '.join(starts)}")
+    return [c for c in cases if not filters or any(_matches(c, f) for f in filters)]
+
+
+def groups() -> list[str]:
+    """Filters that between them select each small case once, for running side by side."""
+    names = [case.name for case in select()]
+    return list(
+        dict.fromkeys(f"{n}$" if n.startswith("model/") else n[: n.rindex("/") + 1] for n in names)
+    )
 
 
 def is_model(case: Case) -> bool:

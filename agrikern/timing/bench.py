@@ -74,6 +74,14 @@ def _floor(work: Workload) -> float:
 
 
 def measure(case: Case, setting: Setting, options: Options) -> Measurement:
+    try:
+        return _measure(case, setting, options)
+    except Exception as error:  # one broken kernel must not hide the times of the others
+        fault = f"{type(error).__name__}: {error}"
+        return Measurement(case.name, setting.mode, options.batch_size or 0, fault, passed=False)
+
+
+def _measure(case: Case, setting: Setting, options: Options) -> Measurement:
     work = Workload(*case.build(options.batch_size), setting, is_model(case))
     label = case.name, setting.mode, len(parity.float_tensors(work.inputs)[0])
     with strict(), record_choices() as choices:

@@ -1,25 +1,15 @@
 import json
-import sys
 from xml.etree import ElementTree
 
 import pytest
 
-from agrikern import cli
+import agrikern
+from agrikern.models import storage
 from agrikern.ops.max_pool import cpu as max_pool_cpu
 from agrikern.runtime import native
 from tests.support import run_python
 
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    def run(line):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["agrikern", *line.split()])
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
+ROWS = [[-1, 1, "Conv", [8, 3, 2]], [-1, 1, "MP", []], [[-1], 1, "Detect", ["nc", "anchors"]]]
 
 
 def test_info():
@@ -70,3 +60,15 @@ def test_mistake_is_one_line(command, line, message):
     assert status == 2
     assert message in printed
     assert printed.count("\n") == 1
+
+
+def test_verify_a_checkpoint(command, tmp_path, monkeypatch):
+    model = agrikern.models.Detector({"nc": 1, "anchors": [[3, 4]], "backbone": ROWS, "head": []})
+    storage.write(tmp_path / "best.safetensors", storage.Stored(model, None, {}))
+    line = f"verify best.safetensors --target {native.level()}"
+    assert command(line)[0] == 0
+    right = max_pool_cpu.forward
+    monkeypatch.setattr(max_pool_cpu, "forward", lambda x, out: right(x, out) or out.mul_(1.01))
+    code, printed, _ = command(line)
+    assert (code, "model.1 (MP): output 0 is off by 1.00e-02" in printed) == (1, True)
+    assert command("verify missing.pt")[0] == 2

@@ -1,7 +1,13 @@
+import math
+import re
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
-from agrikern.models import ModelError, create
+from agrikern.models import Detector, ModelError, create
+from agrikern.models.blocks import BLOCKS
 
 YAML = """\
 nc: 2
@@ -78,3 +84,56 @@ def test_fault_is_one_line_with_its_place(build, old, new, message):
     with pytest.raises(ModelError, match=rf"^\S*model\.yaml.*{message}") as caught:
         build(YAML.replace(old, new))
     assert "\n" not in str(caught.value)
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(
+    f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 10)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (YAML + BOMB, "200000 values"),
+        (YAML + "me: &me [*me]", "nested 10 deep"),
+        (YAML + "#" * (1 << 20), "bytes at most"),
+        (YAML.replace("nc: 2", "nc: 9999999999"), "nc may be 50000 at most"),
+        (YAML.replace("[[10, 13, 16, 30]]", "9999999999"), "count of anchors"),
+        (YAML.replace("C3, [100]", "C3, [9999999999]"), "row 2: a row may have 16384 channels"),
+        (
+            YAML.replace("Conv, [64, 3, 2, None, 1, 2", "Conv, [64, 99999, 2, None, 1, 2"),
+            "row 1: a model may have 1,000,000,000 parameters",
+        ),
+        (
+            YAML.replace("  - [-1, 5, C3, [100]]\n", "  - [-1, 200, C3, [100]]\n" * 50),
+            "add up to 4000",
+        ),
+        (
+            YAML.replace("  - [-1, 5, C3, [100]]\n", "  - [-1, 1, C3, [100]]\n" * 2000),
+            "1 to 2000 rows",
+        ),
+    ],
+    ids=lambda value: value if len(value) < 60 else "",
+)
+def test_limits(build, text, message):
+    with pytest.raises(ModelError, match=f"model.yaml.*{message}"):
+        build(text)
+
+
+ARGUMENTS = st.sampled_from(
+    [0, 1, 2, 3, 16, 32, -1, 10**12, 0.5, math.nan, None, True, "x", [], [1, 2], "nc", "anchors"]
+)
+
+
+@pytest.mark.parametrize("module", BLOCKS)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from([-1, [-1], [-1, -1]]), st.lists(ARGUMENTS, max_size=5), st.booleans())
+def test_any_arguments_build_or_get_one_line(module, sources, arguments, with_width):
+    rows = [[-1, 1, "Conv", [32]], [sources, 1, module, [32] * with_width + arguments]]
+    try:
+        message = (
+            None if Detector({"nc": 1, "anchors": [[3, 4]], "backbone": rows, "head": []}) else ""
+        )
+    except ModelError as error:
+        message = str(error)
+    assert message is None or re.fullmatch(r"model, row 1: .+", message)

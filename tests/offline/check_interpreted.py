@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from triton.runtime.interpreter import interpreter_builder
 
 import agrikern
 from agrikern.ops.max_pool import gpu as max_pool_gpu
-from agrikern.runtime import backend, first_use
+from agrikern.runtime import backend, first_use, parity
+from agrikern.runtime.op import OPS
 from agrikern.testing.catalog import select
 from tests.layers.test_study_blocks import check_far_codewords
 from tests.offline import emulation
@@ -30,6 +32,46 @@ DTYPES = (torch.float32, torch.float16)
 )
 def test_parity(check, monkeypatch):
     emulation.assert_passes(check, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [op for op in OPS.values() if f"op/{op.name}/" not in emulation.CUDA_OPS],
+    ids=lambda op: op.name,
+)
+def test_blocks_in_reverse_order_give_the_same_bits(op, trusted, monkeypatch):
+    """A race between blocks would show, and unwritten memory is NaN."""
+
+    def results():
+        module, inputs = op.cases[0].build()
+        mode = "training" if op.cases[0].trainable else "inference"
+        setting = parity.Setting(mode=mode)
+        inputs = setting.inputs(inputs, channels_last=True)
+        with setting.forward_pass():
+            outputs = parity.float_tensors(module(*inputs))
+        if mode == "training":
+            sum(y.square().sum() for y in outputs).backward()
+        leaves = (*parity.float_tensors(inputs), *module.parameters())
+        return [*outputs, *module.buffers(), *(x.grad for x in leaves if x.grad is not None)]
+
+    def reversed_index(*index, set_index=interpreter_builder.set_grid_idx):
+        set_index(
+            *(size - 1 - i for size, i in zip(interpreter_builder.grid_dim, index, strict=True))
+        )
+
+    forward = results()
+    monkeypatch.setattr(interpreter_builder, "set_grid_idx", reversed_index)
+    assert all(
+        torch.equal(a, b) and a.isfinite().all() for a, b in zip(forward, results(), strict=True)
+    )
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_first_call_equals_the_second_and_counts_one_batch():
+    block, x = agrikern.layers.Conv(8, 16), channels_last(torch.randn(2, 8, 5, 5))
+    first = block(x)
+    assert block.bn.num_batches_tracked == 1
+    assert torch.equal(block(x), first)
 
 
 @pytest.fixture

@@ -9,11 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pybind11
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from agrikern.runtime import native
+from agrikern.runtime.op import OPS
 from agrikern.testing import verify
 from agrikern.testing.catalog import select
 from tests.offline.cuda_host import SANITIZE
+from tests.ops.test_properties import between_nans, quick, widths
+from tests.ops.test_properties import check as check_drawn
 from tests.support import ROOT
 
 NAME = "agrikern.runtime._cpu_wide"
@@ -63,3 +68,12 @@ def test_parity(check):
     native.release_scratch()  # so that the sanitizer sees its true end
     outcome = verify.run(check)
     assert outcome.status != "failed", outcome.detail
+
+
+@pytest.mark.parametrize("op", OPS)
+@quick(3)
+@given(st.data(), widths)
+def test_drawn_cases(op, data, channels):
+    native.release_scratch()
+    with TARGET.active():
+        check_drawn(op, data.draw, channels, between_nans, torch.float32)

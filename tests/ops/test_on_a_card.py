@@ -74,3 +74,33 @@ def test_model_moved_from_the_cpu():
         model = copy.deepcopy(model).cuda()
         for fast in (model, agrikern.freeze(model)):
             assert error(fast(x.cuda())[0].cpu(), expected) < 1e-4
+
+
+def test_frozen_model_replays_graphs_and_owns_its_results():
+    frozen = agrikern.freeze(randomized(agrikern.models.create("yolov5n")).cuda(), torch.float16)
+    images = [torch.rand(1, 3, *size, device="cuda").half() for size in [(96, 64), (64, 128)] * 4]
+    results = [frozen(x) for x in images]
+    assert all(frozen._graphs._replays.values())
+    assert len(frozen._graphs._replays) == 2
+    with kernels_run():  # while kernels are listed, no graph replays
+        assert error(results, [frozen(x) for x in images]) < 1e-3
+
+
+def test_training_step_is_captured():
+    model = agrikern.models.create("yolov5s-obstacle").cuda()
+    loss, x = agrikern.detect.ComputeLoss(model), torch.rand(2, 3, 96, 64, device="cuda")
+    targets = torch.tensor([[1, 0, 0.4, 0.6, 0.3, 0.2], [0, 0, 0, 0, 0, 0]], device="cuda")
+
+    def step():
+        return torch.autograd.grad(loss(model(x), targets)[0], list(model.parameters()))
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step()
+    x.uniform_()
+    graph.replay()
+    flat = [torch.cat([g.flatten() for g in grads]) for grads in (captured, step())]
+    assert error(*flat) < 1e-3

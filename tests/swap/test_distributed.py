@@ -1,6 +1,7 @@
 """Several processes and replicas. The script knows nothing of agrikern but how to look for it."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -85,3 +86,13 @@ def test_data_parallel_replica_uses_its_own_weights(model, image, pasted):
         result = replica_of(agrikern.accelerate(model))(image)
     assert error(result, expected) < 1e-5
     assert ({"gates", "atrous", "depthwise"} if pasted else {"conv", "pyramid"}) <= set(ran)
+
+
+def test_sync_batch_norm_is_left_to_pytorch_and_keeps_its_activation():
+    """PyTorch shares the statistics itself, on GPUs only."""
+    block = torch.nn.SyncBatchNorm.convert_sync_batchnorm(agrikern.layers.CNAM(4, 8))
+    seen, x = [], torch.randn(2, 4, 5, 5)
+    with patch.object(torch.nn.SyncBatchNorm, "forward", lambda _, z: seen.append(z) or z):
+        y = torch.nn.functional.silu(block.conv(x))
+        assert error(block(x), y * (y / 8).sigmoid()) < 1e-6
+    assert len(seen) == 2

@@ -1,11 +1,14 @@
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 import agrikern
+from agrikern.runtime import backend
+from agrikern.swap import graphs
 from tests.support import error, kernels_run, randomized
 
 
@@ -84,3 +87,37 @@ def test_later_calls_skip_the_checks_and_give_the_same(name, monkeypatch):
     assert len(checks) <= 2  # EVC's stem
     with pytest.raises(ValueError, match="weight must have shape"):
         frozen(torch.rand(1, 4, 64, 96))
+
+
+class Recorder:
+    """Stands in for CUDA, to show when a frozen model captures."""
+
+    captured = ()
+
+    def capture(self, run, x):
+        if x.shape[3] == 13:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        Recorder.captured += (x.shape[3],)
+        return run
+
+
+def test_graphs_are_bounded_and_need_a_wholly_known_model(model, monkeypatch):
+    monkeypatch.setattr(Recorder, "captured", ())
+    monkeypatch.setattr(graphs, "Capturer", Recorder)
+    monkeypatch.setattr(sys.modules["agrikern.swap.freeze"], "can_replay", lambda _: True)
+    assert agrikern.freeze(model)._graphs is None  # it has a block that we do not know
+    watched = agrikern.layers.C3(8, 8)
+    watched.cv1.register_forward_hook(lambda *_: None)
+    assert agrikern.freeze(watched)._graphs is None
+    assert all(
+        agrikern.freeze(agrikern.models.create(name))._graphs
+        for name in ("yolov5s-leaf", "yolov7-tiny")
+    )
+
+    frozen = agrikern.freeze(agrikern.layers.C3(8, 8))
+    frozen(torch.rand(1, 8, 2, 13))
+    with pytest.raises(backend.KernelError, match="could not be captured"):
+        frozen(torch.rand(1, 8, 2, 13))
+    for width in (40, *range(1, 12), *range(1, 12), 1):
+        frozen(torch.rand(1, 8, 2, width))
+    assert Recorder.captured == tuple(range(1, 1 + graphs.MAX_GRAPHS))

@@ -27,7 +27,7 @@ from agrikern.ops.atrous.reference import standardize
 from agrikern.ops.attention import Absolute, Relative, self_attention
 from agrikern.ops.conv.arguments import Geometry
 from agrikern.ops.criss_cross import attend_projected
-from agrikern.ops.norm_gate import gate_table
+from agrikern.ops.norm_gate import gate_map, gate_table
 from agrikern.ops.norm_gate.reference import weighted
 from agrikern.ops.rebuild import rebuilding
 from agrikern.runtime.backend import autocast_dtype
@@ -59,6 +59,8 @@ class Nam(Step):
     is_gate = True
 
     def __call__(self, x: Feature) -> Feature:
+        if self.table is not None and self.gate() is not None and self.table.shape[1] > 1:
+            return x.with_map(gate_map(x.map, self.table))
         widens = self.widens and autocast_dtype(x.map)
         with rebuilding(x.map):
             return x.with_map(nam(widened(x.map) if widens else x.map, self.norm))

@@ -88,7 +88,7 @@ def _blend(
     convs = (
         None
         if training or not kernels.BLENDS_IN_CONV
-        else conv.OP.kernels(u, sources, branches[0][0].weight, geometry)
+        else conv.OP.kernels(u, sources, branches[0][0], geometry)
     )
     if convs:
         near = convs.forward(sources, *branches[0], Epilogue(), None, gains=switch)

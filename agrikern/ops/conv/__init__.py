@@ -107,7 +107,7 @@ def convolve(
         return in_layout(apply_gate(y, gate), keep_layout)
     if weight.dtype is not dtype:
         filter_ = Filter(weight := weight.to(dtype))
-    kernels = OP.kernels(sources[0].tensor, sources, weight, geometry)
+    kernels = OP.kernels(sources[0].tensor, sources, filter_, geometry)
 
     if needs_graph(*tensors) or (norm and norm.uses_batch_statistics):
         if kernels:
@@ -139,9 +139,11 @@ def pack_filter(weight: Tensor, groups: int = 1) -> Filter:
     """A snapshot of a weight that will not change again, which spares each call from packing it."""
     check_map("weight", weight)
     weight = weight.detach()
-    if weight.is_cpu and (kernels := OP.kernels(weight, (), weight, Geometry(groups=groups))):
+    if weight.is_cpu and (
+        kernels := OP.kernels(weight, (), Filter(weight), Geometry(groups=groups))
+    ):
         return kernels.pack(weight)
-    return Filter(weight.contiguous(memory_format=torch.channels_last))
+    return Filter(weight.contiguous(memory_format=torch.channels_last), packed_for="gpu")
 
 
 def scale_columns(weight: Tensor, sources: Sequence[Source]) -> Tensor:

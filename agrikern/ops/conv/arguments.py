@@ -85,7 +85,7 @@ class Filter(NamedTuple):
 
     weight: Tensor
     packed: Tensor | None = None
-    packed_for: str = ""  # the CPU level whose panels `packed` holds
+    packed_for: str = ""  # of a snapshot: the CPU level whose panels `packed` holds, or "gpu"
     phases: "Filter | None" = None  # what phases.py runs on a coarse map
 
 

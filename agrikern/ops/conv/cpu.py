@@ -14,7 +14,9 @@ from agrikern.runtime.native import dense, view
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
 
 
-def refusal(x: Tensor, sources: Sequence[Source], weight: Tensor, geometry: Geometry) -> str | None:
+def refusal(
+    x: Tensor, sources: Sequence[Source], filter_: Filter, geometry: Geometry
+) -> str | None:
     if x.dtype is not torch.float32:
         return f"oneDNN runs {x.dtype} convs"
     if geometry.groups > 1:

@@ -1,16 +1,20 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The 1×1 conv of several sources. cuDNN runs every other conv, and all gradients."""
+"""The 1×1 conv of several sources, and of one where `freeze` has timed it faster than cuDNN."""
 
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from agrikern.ops.conv.arguments import Filter, Geometry, Source, output_shape
+from agrikern.ops.activation import Activation
+from agrikern.ops.conv.arguments import POINTWISE, Filter, Geometry, Source, output_shape
 from agrikern.ops.conv.gradients import pytorch_gradients
+from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import Epilogue
+from agrikern.ops.norm_act import gpu as norm_act
 from agrikern.ops.triton_common import (
     coarse_pixel,
     epilogue_args,
@@ -22,7 +26,13 @@ from agrikern.ops.triton_common import (
     store_tile,
 )
 from agrikern.runtime.maps import new_map
-from agrikern.runtime.triton_launch import ceil_div, is_ampere_or_newer, launch
+from agrikern.runtime.triton_launch import (
+    MULTIPROCESSORS,
+    ceil_div,
+    graph_seconds,
+    is_ampere_or_newer,
+    launch,
+)
 
 backward = pytorch_gradients
 
@@ -58,10 +68,36 @@ def pointwise_kernel(sources, strides, depths, filter_, filter_stride,
 # fmt: on
 
 
-def refusal(x: Tensor, sources: Sequence[Source], weight: Tensor, geometry: Geometry) -> str | None:
-    if len(sources) == 1 and not sources[0].upsample:
-        return "cuDNN runs convs of one source"
-    return None if is_ampere_or_newer(x.device) else "tl.dot needs compute capability 8.0"
+_beats_cudnn: dict[tuple[object, ...], bool] = {}
+
+
+def refusal(
+    x: Tensor, sources: Sequence[Source], filter_: Filter, geometry: Geometry
+) -> str | None:
+    if not is_ampere_or_newer(x.device):
+        return "tl.dot needs compute capability 8.0"
+    if len(sources) > 1 or sources[0].upsample:
+        return None
+    is_frozen = filter_.packed_for == "gpu" and geometry.is_pointwise(filter_.weight)
+    return None if is_frozen and _is_faster(x, filter_) else "cuDNN runs convs of one source"
+
+
+def _is_faster(x: Tensor, filter_: Filter) -> bool:
+    """Than cuDNN and an epilogue. Timed once per filter shape and power of two of pixels."""
+    if torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic:
+        return False
+    key = x.device, x.dtype, filter_.weight.shape, x.numel().bit_length()
+    if key not in _beats_cudnn and x.is_cuda and not torch.cuda.is_current_stream_capturing():
+        epilogue = Epilogue(bias=x.new_zeros(len(filter_.weight)), activation=Activation("silu"))
+
+        def with_cudnn() -> None:
+            z = channels_last(F.conv2d(x, filter_.weight))
+            norm_act.forward(z, epilogue, None, z)
+
+        with torch.cuda.device(x.device), torch.no_grad():
+            ours = graph_seconds(lambda: forward([Source(x)], filter_, POINTWISE, epilogue, None))
+            _beats_cudnn[key] = ours < graph_seconds(with_cudnn)
+    return _beats_cudnn.get(key, False)
 
 
 def forward(
@@ -76,8 +112,13 @@ def forward(
     batch, channels, height, width = out.shape
     pixels, (maps, strides, upsampled) = batch * height * width, source_args(sources)
     tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    # 64 × 64 tiles give P5 at batch 1 the most blocks that still feed the tensor cores.
-    blocks = {"BLOCK_P": 64, "BLOCK_C": 64, "BLOCK_K": 64 if weight.element_size() == 2 else 16}
+    # P5 at batch 1 has too few pixels to fill a card with tiles of 64 × 64.
+    is_small = ceil_div(pixels, 64) * ceil_div(channels, 64) < MULTIPROCESSORS
+    blocks = {
+        "BLOCK_P": 16 if is_small else 64,
+        "BLOCK_C": 64,
+        "BLOCK_K": 64 if weight.element_size() == 2 else 16,
+    }
     launch(
         pointwise_kernel,
         (ceil_div(pixels, blocks["BLOCK_P"]) * ceil_div(channels, blocks["BLOCK_C"]),),

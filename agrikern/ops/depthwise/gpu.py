@@ -8,7 +8,7 @@ from torch import Tensor
 from agrikern.ops.norm import Epilogue
 from agrikern.runtime import cuda_launch
 from agrikern.runtime.cuda_launch import TYPES, Kernel, Launch, Map, Parameter, widest_pack
-from agrikern.runtime.triton_launch import TARGET_BLOCKS, ceil_div
+from agrikern.runtime.triton_launch import MULTIPROCESSORS, TARGET_BLOCKS, ceil_div
 
 STRIP = 4  # kStrip
 THREADS = 128
@@ -72,6 +72,8 @@ def forward(
     sizes = *x.shape, *out.shape[2:], packs, transposed, transposed and stride == 2
     arguments = DepthwiseArgs(*map(Map.of, maps), taps, finish, *sizes)
     strips, per_block = len(out) * out.shape[2] * ceil_div(out.shape[3], STRIP), THREADS // packs
+    if strips * slabs < MULTIPROCESSORS * per_block:  # one warp a block, to reach more of them
+        per_block = 32 // packs
     kernel = _kernel("forward", x, pack, size, 1 if transposed else stride)
     blocks, shared = ceil_div(strips, per_block) * slabs, 4 * (size * size + 3) * packs * pack
     cuda_launch.submit(Launch(kernel, blocks, per_block * packs, shared, arguments), x)

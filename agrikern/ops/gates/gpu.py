@@ -96,7 +96,7 @@ def spatial_logits(x: Tensor, gate: Tensor, spatial: SpatialGate) -> tuple[Tenso
 
 
 def apply_gates(x: Tensor, saved: Saved) -> Tensor:
-    out, tile = new_map(x), Tile.of(x.shape[1])
+    out, tile = new_map(x), Tile.filling(x)
     launch(
         forward_kernels.apply_kernel,
         tile.image_grid(x),
@@ -189,7 +189,7 @@ def input_gradient(
     grad_pooled: Tensor,
     ties: Tensor,
 ) -> Tensor:
-    grad_x, tile = new_map(x), Tile.of(x.shape[1])
+    grad_x, tile = new_map(x), Tile.filling(x)
     arguments = (
         *map_args(grad),
         *map_args(x),

@@ -62,18 +62,8 @@ def prepare(
         return Epilogue(activation=activation), False
     if not norm.uses_batch_statistics:
         return norm.epilogue(activation), False
-    mean, var, unbiased_var = kernels.statistics(z.detach())
-    update_running_statistics(norm, mean, unbiased_var)
+    mean, var = kernels.tracked_statistics(z.detach(), norm)
     return Epilogue(mean, var, norm.weight, norm.bias, norm.eps, activation), True
-
-
-def update_running_statistics(norm: Norm, mean: Tensor, var: Tensor) -> None:
-    momentum = norm.count_batch()
-    if norm.training and norm.running_mean is not None and norm.running_var is not None:
-        # Through .data, as PyTorch's kernel does: a graph that holds them stays valid.
-        running = [norm.running_mean.data, norm.running_var.data]
-        batch = [mean.to(running[0].dtype), var.to(running[1].dtype)]
-        torch._foreach_lerp_(running, batch, momentum)
 
 
 class _BatchNormAct(torch.autograd.Function):

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from agrikern.ops.norm import Epilogue
+from agrikern.ops.norm import Epilogue, Norm
 from agrikern.runtime import native
 from agrikern.runtime.maps import new_map
 from agrikern.runtime.native import dense, view
@@ -30,6 +30,13 @@ def statistics(z: Tensor) -> Tensor:
     out = z.new_empty((3, z.shape[1]), dtype=torch.float32)
     native.call("batch_statistics", view(z, z.dtype), dense(out, out.numel()))
     return out
+
+
+def tracked_statistics(z: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance. Updates the norm's running statistics."""
+    mean, var, unbiased_var = statistics(z)
+    norm.track(mean, unbiased_var)
+    return mean, var
 
 
 def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:

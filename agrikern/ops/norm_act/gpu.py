@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from agrikern.ops.norm import Epilogue
+from agrikern.ops.norm import Epilogue, Norm
 from agrikern.ops.triton_common import (
     activation_gradient,
     block_range,
@@ -50,8 +50,14 @@ def span_statistics_kernel(z, z_stride, partial, pixels, span, channels,
     tl.store(out + channels, tl.sum(squares, 0) - total * total / count, c < channels)
 
 
+@triton.jit
+def move_towards(running, value, momentum, mask):
+    old = tl.load(running, mask, other=0.0).to(tl.float32)
+    tl.store(running, (old + momentum * (value - old)).to(running.dtype.element_ty), mask)
+
+
 @triton.jit(do_not_specialize=["pixels", "span"])
-def merge_statistics_kernel(partial, out, pixels, span, channels,
+def merge_statistics_kernel(partial, out, running_mean, running_var, batches, momentum, pixels, span, channels,
                             BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # Σ(z − mean)² = Σ_spans [squares + count · (span's mean − mean)²]
     s, c = tl.arange(0, BLOCK_P), block_range(0, BLOCK_C)
@@ -66,6 +72,11 @@ def merge_statistics_kernel(partial, out, pixels, span, channels,
     tl.store(out + c, origin + offset, c < channels)
     tl.store(out + channels + c, squares / pixels, c < channels)
     tl.store(out + 2 * channels + c, squares / (pixels - 1), c < channels)
+    if running_mean is not None:
+        move_towards(running_mean + c, origin + offset, momentum, c < channels)
+        move_towards(running_var + c, squares / (pixels - 1), momentum, c < channels)
+        if tl.program_id(0) == 0:
+            tl.store(batches, tl.load(batches) + 1)
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -138,7 +149,7 @@ class _Work:
     def __init__(self, z: Tensor) -> None:
         self.channels = z.shape[1]
         self.pixels = z.numel() // self.channels
-        tile = Tile.of(self.channels)
+        tile = Tile.filling(z)
         self.blocks = {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels}
         self.grid = tile.grid(self.pixels, self.channels)
         self.span = ceil_div(self.grid[0], max(MAX_SPANS // self.grid[1], 1)) * tile.pixels
@@ -148,14 +159,26 @@ class _Work:
         return z.new_empty((self.span_grid[0], 2, self.channels), dtype=torch.float32)
 
 
-def statistics(z: Tensor) -> Tensor:
+def statistics(z: Tensor, tracking: tuple[object, ...] = (None, None, None, 0.0)) -> Tensor:
     work = _Work(z)
     partial, out = work.new_partial(z), z.new_empty((3, work.channels), dtype=torch.float32)
     sizes = work.pixels, work.span, work.channels
     launch(span_statistics_kernel, work.span_grid, z, *map_args(z), partial, *sizes, **work.blocks)
     grid = (ceil_div(work.channels, MERGE.channels),)
-    launch(merge_statistics_kernel, grid, z, partial, out, *sizes, *MERGE)
+    launch(merge_statistics_kernel, grid, z, partial, out, *tracking, *sizes, *MERGE)
     return out
+
+
+def tracked_statistics(z: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """A module's usual state is updated by the same launch."""
+    state = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    is_usual = all(x is not None and x.is_contiguous() and x.device == z.device for x in state)
+    if norm.training and is_usual and norm.momentum is not None:
+        mean, var, _ = statistics(z, (*state, float(norm.momentum)))
+    else:
+        mean, var, unbiased_var = statistics(z)
+        norm.track(mean, unbiased_var)
+    return mean, var
 
 
 def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from torch.autograd.function import once_differentiable
 from agrikern.ops.autograd import only_needed
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm
-from agrikern.ops.norm_act import update_running_statistics
 from agrikern.ops.norm_gate import reference
 from agrikern.ops.rebuild import hold, is_rebuilding, offer
 from agrikern.runtime.backend import needs_graph, needs_reference
@@ -44,7 +43,7 @@ def nam(x: Tensor, norm: Norm) -> Tensor:
         if pooled:
             var = (var + (mean - mean.mean()).square()).mean(0, keepdim=True)
             mean, unbiased_var = mean.mean(0, keepdim=True), var * (z.numel() / (z.numel() - 1))
-        update_running_statistics(norm, mean, unbiased_var)
+        norm.track(mean, unbiased_var)
     norm = reference.weighted(norm)._replace(
         running_mean=mean, running_var=var, training=norm.uses_batch_statistics
     )
@@ -53,6 +52,17 @@ def nam(x: Tensor, norm: Norm) -> Tensor:
         kept = hold(z)
         offer(y, lambda: _forward(kernels, kept(), norm))
     return in_layout(y, is_channels_last(x))
+
+
+def gate_map(x: Tensor, table: Tensor) -> Tensor:
+    """NAM at inference, of a channels-last map, from the table that `freeze` has made."""
+    fits = table.shape[1] == x.shape[1] and table.device == x.device and not needs_reference(x)
+    kernels = OP.kernels(x) if fits else None
+    return (
+        kernels.forward(x, Epilogue(gate=table), None, new_map(x))
+        if kernels
+        else reference.apply_gate(x, table)
+    )
 
 
 def gate_table(norm: Any) -> Tensor:

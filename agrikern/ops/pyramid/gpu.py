@@ -7,6 +7,7 @@ from torch import Tensor
 from agrikern.runtime import cuda_launch
 from agrikern.runtime.cuda_launch import SHARED_BYTES, TYPES, Kernel, Launch, Map, widest_pack
 from agrikern.runtime.maps import new_map
+from agrikern.runtime.triton_launch import MULTIPROCESSORS
 
 MAX_LEVELS = 4
 MAX_RADIUS = 127  # a winner's offset is one signed byte
@@ -36,6 +37,8 @@ def _run(
     batch, channels, height, width = x.shape
     plane_bytes = height * width * BYTES_PER_ELEMENT[direction]
     pack = widest_pack(*maps)
+    if batch * channels < MULTIPROCESSORS * pack:  # small enough to lie in L2, so narrow loads do
+        pack = 1
     while pack * plane_bytes > SHARED_BYTES:
         pack //= 2
     sizes = channels, height, width, len(radii), cascade, tuple(radii)

@@ -1,0 +1,132 @@
+"""Slicing, for prediction and for `prepare`."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from agrikern.detect.dataset import Dataset
+from agrikern.detect.photos import read_photo
+from agrikern.detect.prediction import find_in_tiles
+from agrikern.detect.tiles import tile_grid
+
+
+@pytest.mark.parametrize("size", [(6000, 4000), (640, 641), (100, 2000)])
+def test_grid_covers_the_photo_with_overlap(size):
+    tiles = tile_grid(size, 640, 0.2)
+    for axis, length in enumerate(size):
+        spans = sorted({(tile[axis], tile[axis + 2]) for tile in tiles})
+        assert (spans[0][0], spans[-1][1]) == (0, length)
+        assert {end - start for start, end in spans} == {min(640, length)}
+        assert all(a[1] - b[0] >= 128 for a, b in pairwise(spans))
+
+
+def perfect_finder(crops):
+    """Each object has a value of its own in the photo, and its class is that value's parity."""
+    found = []
+    for crop in crops:
+        places = {
+            value: (crop[0] == value).nonzero().T for value in crop[0].unique().tolist() if value
+        }
+        boxes = [
+            [x.min(), y.min(), x.max() + 1, y.max() + 1, 0.9, value % 2]
+            for value, (y, x) in places.items()
+        ]
+        found.append(torch.tensor(boxes).view(-1, 6))
+    return found
+
+
+def test_objects_on_seams_are_counted_once_and_whole():
+    # In one tile; in an overlap; across a seam; where four tiles meet; longer than a tile; and two
+    # that touch within an overlap.
+    objects = [
+        (5, 5, 20, 20),
+        (84, 30, 96, 40),
+        (70, 45, 130, 60),
+        (150, 70, 200, 110),
+        (10, 150, 250, 160),
+        (82, 120, 90, 130),
+        (90, 120, 98, 130),
+    ]
+    photo = torch.zeros(3, 180, 260, dtype=torch.uint8)
+    for index, (x1, y1, x2, y2) in enumerate(objects):
+        photo[:, y1:y2, x1:x2] = 2 + 2 * index
+    found = find_in_tiles(perfect_finder, photo, 100, 0.2, 100, batch_size=4)
+    assert sorted(map(tuple, found[:, :4].int().tolist())) == sorted(objects)
+
+
+def test_prepare_slices_photos_and_boxes(data, command, tmp_path):
+    for name, share in (("few", 0), ("all", 1)):
+        assert command(f"prepare {data} --tile 48 --keep-empty {share} --out {name}")[0] == 0
+    few, everything = (Dataset.read(tmp_path / name / "data.yaml") for name in ("few", "all"))
+    assert few.names == ["red", "yellow"]
+    assert all(len(sample.boxes) for sample in few.split("train").samples)
+    assert str(few.split("val")) == str(everything.split("val"))
+    samples = everything.split("train").samples
+    assert any(not len(sample.boxes) for sample in samples)
+    for sample in samples:
+        photo = read_photo(sample.path)
+        assert sample.size == (48, 48)
+        assert len(sample.boxes) or photo[0].max() < 150
+        for label, x1, y1, x2, y2 in (
+            (sample.boxes * torch.tensor([1, 48, 48, 48, 48])).round().int().tolist()
+        ):
+            assert abs(photo[1, (y1 + y2) // 2, (x1 + x2) // 2].item() - 30 - 190 * label) < 40
+    code, _, errors = command(f"prepare {data} --tile 48 --out few")
+    assert (code, "already exists" in errors) == (2, True)
+
+
+BY_BOX = """image_id,width,height,bbox,source
+0,128,96,"[32.0, 24.0, 64.0, 12.0]",a
+0,128,96,"[0, 0, 16, 0]",a
+1,128,96,"[96,48,32,48]",b
+"""
+BY_IMAGE = """image_name,BoxesString,domain
+0.jpg,32 24 96 36;0 0 16 0,a
+1.jpg,96 48 128 96,b
+2.jpg,no_box,b
+"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BY_BOX,
+        BY_IMAGE,
+        "\ufeff" + BY_BOX.replace("\n", "\r\n") + ",,,,\r\n",
+        'Wheat\n\nimage_name;BoxesString;domain\n0;"32 24 96 36;0 0 16 0;";a\n1;96 48 128 96;b',
+    ],
+)
+def test_prepare_converts_wheat(text, data, command, tmp_path):
+    (tmp_path / "train.csv").write_bytes(text.encode())
+    code, printed, _ = command(
+        f"prepare train.csv --images {data.parent}/images/train --val-share 0 --out wheat"
+    )
+    samples = Dataset.read(tmp_path / "wheat/data.yaml").split("train").samples
+    assert (code, "1 of no size dropped" in printed) == (0, True)
+    assert [s.boxes.tolist() for s in samples] == [
+        [[0, 0.25, 0.25, 0.75, 0.375]],
+        [[0, 0.75, 0.5, 1, 1]],
+        [],
+    ][: len(samples)]
+    assert len(samples) == 2 + ("no_box" in text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n1,2\n", "the header must have"),
+        (BY_IMAGE.replace("96 48 128 96", "96 48 128"), "line 3: a box must be 4 numbers"),
+        (
+            BY_IMAGE.replace("96 48 128 96", "96 48 32 48"),
+            "line 3: the box (96, 48) to (32, 48) is reversed",
+        ),
+        (BY_IMAGE.replace("1.jpg", "../1.jpg"), "line 3: no images under"),
+        (BY_BOX.replace('"', ""), "line 2: has 8 cells"),
+    ],
+)
+def test_bad_wheat_csv_writes_nothing(text, message, data, command, tmp_path):
+    (tmp_path / "train.csv").write_text(text)
+    code, _, errors = command(f"prepare train.csv --images {data.parent}/images/train --out wheat")
+    assert (code, message in errors) == (2, True), errors
+    assert not (tmp_path / "wheat").exists()
