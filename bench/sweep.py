@@ -2,7 +2,7 @@
 
     python -m bench.sweep [--json FILE]
 
-It also times the first call, and one Conv on a map so small that the time is Python's.
+It also times `freeze` and the first call.
 """
 
 import time
@@ -58,11 +58,6 @@ def main(json: JsonPath = None):
         label = f"model/{name} {shape[2]}×{shape[3]}" + " on one thread" * bool(threads)
         case = Case(label, partial(agrikern.models.create, name), [shape])
         results.append(measure(case, Setting(mode=mode), Options(seconds=1)))
-    for mode in ("inference", "training"):
-        case = Case(
-            "layer/conv 2×2 on one thread", partial(agrikern.layers.Conv, 8, 8), [(1, 8, 2, 2)]
-        )
-        results.append(measure(case, Setting(mode=mode), Options()))
     torch.set_num_threads(everything)
     print_measurements(results, "float32")
     print(first)

@@ -10,7 +10,7 @@ from agrikern.detect.labels import cleaned, read_lines
 from agrikern.detect.photos import DataError, find_photos, photo_size
 
 NAMES = ["wheat head"]
-BY_BOX, BY_IMAGE = ("image_id", "bbox", "width", "height"), ("image_name", "boxesstring")
+BY_BOX, BY_IMAGE = ("imageid", "bbox", "width", "height"), ("imagename", "boxesstring")
 Box = tuple[float, ...]
 
 
@@ -19,7 +19,10 @@ def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
     lines = read_lines(file)
     for start, line in enumerate(lines[:20]):
         for delimiter in ",;\t":
-            header = [cell.strip(' "').lower() for cell in line.split(delimiter)]
+            header = [
+                cell.strip(' "').lower().replace(" ", "").replace("_", "")
+                for cell in line.split(delimiter)
+            ]
             if set(BY_BOX) <= set(header) or set(BY_IMAGE) <= set(header):
                 reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
                 try:
@@ -91,7 +94,7 @@ def read_wheat(file: Path, images: Path) -> Split:
             known.setdefault(key, []).append(path)
     sizes, boxes = dict[Path, tuple[int, int]](), dict[Path, list[Box]]()
     for number, row in _rows(file):
-        name = row["image_id" if "bbox" in row else "image_name"]
+        name = row["imageid" if "bbox" in row else "imagename"]
         try:
             if len(paths := known.get(name, [])) != 1:
                 raise ValueError(

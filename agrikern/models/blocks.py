@@ -132,6 +132,7 @@ BLOCKS: dict[str, Maker] = {
     "HorBlock": same_width(layers.HorBlock),
     "C3HB": stage(layers.C3HB),
     "NAM": same_width(layers.NAM),
+    "NAMAttention": same_width(layers.NAM),
     "CNAM": conv_like(layers.CNAM),
     "SimAM": same_width(layers.SimAM),
     "EVCBlock": same_width(_evc),

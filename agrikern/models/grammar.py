@@ -45,6 +45,11 @@ def read_yaml(path: Path, loader: Any = yaml.SafeLoader) -> Any:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise ModelError(f"{path}: a YAML file may have {MAX_BYTES} bytes at most")
+    if (place := content.find(":\N{NO-BREAK SPACE}".encode())) >= 0:  # as pasted from a web page
+        line = content.count(b"\n", 0, place) + 1
+        raise ModelError(
+            f"{path}, line {line}: has a no-break space after a colon; type a plain one"
+        )
     try:
         return yaml.load(content, loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:

@@ -61,7 +61,8 @@ class Op:
         self._sides: dict[str, ModuleType] = {}
         OPS[name] = self
 
-    def _module(self, name: str) -> ModuleType:
+    def side(self, name: str) -> ModuleType:
+        """Its cpu.py or gpu.py."""
         if name not in self._sides:
             self._sides[name] = importlib.import_module(f"agrikern.ops.{self.name}.{name}")
         return self._sides[name]
@@ -69,7 +70,7 @@ class Op:
     @property
     def cases(self) -> list[Case]:
         """The first is small and runs every GPU kernel of the op: it is the first-use check."""
-        return self._module("cases").CASES
+        return importlib.import_module(f"agrikern.ops.{self.name}.cases").CASES
 
     def kernels(self, x: Tensor, *details: object, unless: str | None = None) -> ModuleType | None:
         """The module that runs this call, or None where PyTorch does.
@@ -80,7 +81,7 @@ class Op:
         reason = unless or self._refusal(side, x, details)
         if (choices := _choices.get()) is not None and current_backend() != "reference":
             choices.append(Choice(self.name, "reference" if reason else side, reason or ""))
-        return None if reason else self._module(side)
+        return None if reason else self.side(side)
 
     def _refusal(self, side: str, x: Tensor, details: tuple[object, ...]) -> str | None:
         if side == "reference":
@@ -99,5 +100,5 @@ class Op:
         except KernelError as error:
             report_failure(str(error))
             return str(error)
-        refusal = getattr(self._module(side), "refusal", None)
+        refusal = getattr(self.side(side), "refusal", None)
         return refusal(x, *details) if refusal else None

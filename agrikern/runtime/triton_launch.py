@@ -42,10 +42,10 @@ class Tile(NamedTuple):
         return cls(elements // width, width)
 
     @classmethod
-    def filling(cls, x: Tensor, elements: int = TILE_ELEMENTS) -> "Tile":
+    def filling(cls, shape: torch.Size, elements: int = TILE_ELEMENTS) -> "Tile":
         """Smaller for a map that would leave multiprocessors idle, such as P5 at batch 1."""
-        is_small = x.numel() < MULTIPROCESSORS * elements
-        return cls.of(x.shape[1], TILE_ELEMENTS // 4 if is_small else elements)
+        is_small = shape.numel() < MULTIPROCESSORS * elements
+        return cls.of(shape[1], TILE_ELEMENTS // 4 if is_small else elements)
 
     def grid(self, pixels: int, channels: int) -> tuple[int, int]:
         """Pixels go on the first axis, the only one that may pass 65,535 blocks."""

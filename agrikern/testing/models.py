@@ -48,8 +48,8 @@ def _block_inputs(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> 
 
 def _whole_output(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> list[Finding]:
     def outputs(module: nn.Module) -> parity.Results:
-        with unrecorded():  # a frozen model's later calls take a shorter path
-            for _ in range(1 + isinstance(module, Frozen)):
+        with unrecorded():  # later calls take a shorter path
+            for _ in range(2):
                 results = parity.run(
                     module, setting.inputs(inputs, channels_last=False), setting, None
                 )

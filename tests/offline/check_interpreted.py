@@ -6,6 +6,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 import agrikern
 from agrikern.ops.max_pool import gpu as max_pool_gpu
+from agrikern.ops.norm_act import gpu as norm_gpu
 from agrikern.runtime import backend, first_use, parity
 from agrikern.runtime.op import OPS
 from agrikern.testing.catalog import select
@@ -72,6 +73,11 @@ def test_first_call_equals_the_second_and_counts_one_batch():
     first = block(x)
     assert block.bn.num_batches_tracked == 1
     assert torch.equal(block(x), first)
+    with torch.no_grad():  # later calls at inference skip the checks, and still read live weights
+        assert torch.equal(block.eval()(x), block(x))
+        block.bn.weight.data.neg_()
+        block.conv.weight.data.mul_(2)
+        torch.testing.assert_close(block(x), agrikern.restore(block)(x))
 
 
 @pytest.fixture
@@ -110,6 +116,7 @@ def trusted(unchecked, monkeypatch):
 def test_statistics_over_many_spans_with_a_large_mean(monkeypatch):
     monkeypatch.setattr(first_use, "passed", lambda *_: True)
     monkeypatch.setattr("agrikern.ops.norm_act.gpu.MAX_SPANS", 3)
+    monkeypatch.setattr(norm_gpu, "_work", norm_gpu._work.__wrapped__)
     x = channels_last(1000 + 0.125 * torch.randn(3, 16, 19, 17))
     bn = torch.nn.BatchNorm2d(16, momentum=1.0)
     agrikern.ops.batch_norm_act(x, agrikern.ops.Norm.of(bn))

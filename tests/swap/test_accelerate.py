@@ -24,9 +24,10 @@ def plainly(model, *args, **kwargs):
 
 def assert_fused_and_right(model, image, convs=CONVS):
     with torch.no_grad():
+        unlisted = [model(image) for _ in range(2)]  # the second may skip its checks
         with kernels_run() as ran:
             result = model(image)
-        assert error(result, plainly(model, image)) < 1e-5
+        assert error([*unlisted, result], [plainly(model, image)] * 3) < 1e-5
     assert ran.count("conv") == convs
 
 
@@ -109,7 +110,8 @@ def test_survives_the_hosts_fuse(model, image, fuse_first):
     ],
 )
 def test_never_stale(model, image, write):
-    before = agrikern.accelerate(model)(image)
+    with torch.no_grad():
+        before = agrikern.accelerate(model)(image)
     write(model)
     assert error(model(image), before) > 1e-5
     assert_fused_and_right(model, image)

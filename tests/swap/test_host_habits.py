@@ -53,6 +53,7 @@ WRITES = {
     "cast": lambda m: m.half().float(),
     "rebound-data": lambda m: setattr(w := m.model[0].filter.weight, "data", -w.data),
     "added-data": lambda m: m.model[10].m[0].bias.data.add_(1),
+    "strided-data": lambda m: setattr(w := m.model[0].norm.weight, "data", w.data[:1].expand(8)),
     "prune": prune_for_good,
     "training-forward": lambda m: m.train()(torch.randn(2, 3, 32, 32)),
 }
@@ -64,8 +65,9 @@ def test_every_write_reaches_the_next_output(model, image, write):
         before = agrikern.accelerate(model)(image)
     write(model)
     with torch.no_grad():
+        after = model.eval()(image)  # unlisted, so that it may take the path of the call before
         with kernels_run() as ran:
-            after = model.eval()(image)
+            assert error(model(image), after) == 0
         assert error(after, agrikern.restore(model)(image)) < 1e-5 < error(after, before)
     assert "conv" in ran
 

@@ -8,17 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.layers.fusion.flow import Feature, Pointing, Step, is_stock
-from agrikern.layers.fusion.repeats import Repeats
 from agrikern.ops import Activation, Norm, batch_norm_act, depthwise_bn_act, pack_filter
 from agrikern.ops.activation import IDENTITY
-from agrikern.ops.conv import convolve, phases, scale_columns
-from agrikern.ops.conv import cpu as conv_cpu
+from agrikern.ops.conv import convolve, phases
 from agrikern.ops.conv.arguments import POINTWISE, Filter, Geometry, output_shape
-from agrikern.ops.depthwise import cpu as depthwise_cpu
-from agrikern.ops.norm import Epilogue
+from agrikern.ops.conv.repeats import Repeats
 from agrikern.ops.rebuild import rebuilding
 from agrikern.runtime.backend import autocast_dtype
-from agrikern.runtime.native import Bound
 
 _geometry = functools.lru_cache(Geometry.of)
 
@@ -49,7 +45,7 @@ class ConvStep(Pointing):
     geometry: Geometry
     norm: Norm | None = None
     activation: Activation = IDENTITY
-    repeats: Repeats | None = field(default=None, compare=False)  # once frozen
+    repeats: Repeats | None = field(default=None, compare=False)  # once it is kept
     kind = "conv"
 
     @classmethod
@@ -76,9 +72,10 @@ class ConvStep(Pointing):
         return cls(Filter(torch.cat(weights)), torch.cat(biases), POINTWISE)
 
     def finished_by(self, norm: Norm | None, activation: Activation) -> "ConvStep":
-        return ConvStep(
-            self.filter, self.bias, self.geometry, norm, activation, self.repeats and Repeats()
-        )
+        step = ConvStep(self.filter, self.bias, self.geometry, norm, activation)
+        if self.repeats:
+            step.keep(self.repeats.live)
+        return step
 
     def __call__(self, x: Feature) -> Feature:
         return self._run(x, None)
@@ -107,11 +104,11 @@ class ConvStep(Pointing):
                     x.map, weight, self.bias, self.norm, self.activation, added, keep_input=True
                 )
 
-        if self.repeats is None or self.norm:
-            return x.with_map(checked())
-        epilogue = Epilogue(bias=self.bias, activation=self.activation)
-        bind = functools.partial(depthwise_cpu.bind, x.map, weight, epilogue, added)
-        return x.with_map(self.repeats.run("depthwise", x.sources, added, None, checked, bind))
+        return x.with_map(
+            self.repeats.run(x.sources, added, None, checked, beside=True)
+            if self.repeats
+            else checked()
+        )
 
     def then(self, x: Feature, following: Step) -> Feature:
         weight = self.filter.weight
@@ -142,24 +139,14 @@ class ConvStep(Pointing):
                     gate,
                 )
 
-        def bind() -> Bound | None:
-            if self.geometry.is_pointwise(self.filter.weight):
-                is_scaled = any(source.scale is not None for source in sources)
-                filter_ = (
-                    conv_cpu.pack(scale_columns(self.filter.weight, sources))
-                    if is_scaled
-                    else self.filter
-                )
-            elif len(sources) == 1 and not sources[0].upsample and sources[0].scale is None:
-                filter_ = self.filter
-            else:
-                return None
-            epilogue = Epilogue(bias=self.bias, activation=self.activation, gate=gate)
-            return conv_cpu.bind(sources, filter_, self.geometry, epilogue, residual)
+        return x.with_map(
+            self.repeats.run(sources, residual, gate, checked) if self.repeats else checked()
+        )
 
-        if self.repeats is None or self.norm:
-            return x.with_map(checked())
-        return x.with_map(self.repeats.run("conv", sources, residual, gate, checked, bind))
+    def keep(self, live: bool = True) -> None:
+        self.repeats = Repeats(
+            self.filter, self.bias, self.geometry, self.norm, self.activation, live
+        )
 
     def folded(self) -> "ConvStep":
         """With running statistics merged into the weight and the bias, in fp32 or better."""
@@ -169,7 +156,11 @@ class ConvStep(Pointing):
         scale, shift = affine(norm, torch.promote_types(weight.dtype, torch.float32))
         bias = shift if self.bias is None else shift + scale * self.bias
         return replace(
-            self, filter=Filter(weight * scale[:, None, None, None]), bias=bias, norm=None
+            self,
+            filter=Filter(weight * scale[:, None, None, None]),
+            bias=bias,
+            norm=None,
+            repeats=None,
         )
 
     def widened(self) -> "ConvStep":
@@ -185,7 +176,9 @@ class ConvStep(Pointing):
         if phases.applies(filter_.weight, self.geometry):
             stacked = phases.phase_weight(step.filter.weight).to(dtype)
             filter_ = filter_._replace(phases=pack_filter(stacked))
-        return replace(step, filter=filter_, bias=bias, repeats=Repeats())
+        step = replace(step, filter=filter_, bias=bias)
+        step.keep(live=False)
+        return step
 
 
 def affine(norm: Norm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -191,6 +191,9 @@ class Step:
 class Pointing(Step):
     """A step that `chain` makes of a block's own tensors, with nothing computed from them."""
 
+    def keep(self) -> None:
+        """Tells it that it will be called again."""
+
 
 def snapshot(weights: Any, dtype: torch.dtype) -> Any:
     """A tensor or a named tuple of them in `dtype`, for a frozen step. Norms keep their own."""

@@ -61,7 +61,10 @@ def current_step(block: nn.Module, binder: Callable[[Any], Step]) -> Step:
             return entry.step
         _entries.pop(block, None)
     step = binder(block)
-    if all(isinstance(part, Pointing) for part in step.walk()):
+    pointing = [part for part in step.walk() if isinstance(part, Pointing)]
+    if len(pointing) == len(list(step.walk())):
+        for part in pointing:
+            part.keep()
         parts = list(_parts(block))
         views = [view for module in (block, *parts) for view in _views(module)]
         views += [vars(part).values() for part in parts]

@@ -132,7 +132,7 @@ def add_context(
 
 
 def blend(near: Tensor, far: Tensor, switch: Tensor) -> Tensor:
-    out, sizes, tile = new_map(near), (switch.numel(), near.shape[1]), Tile.filling(near)
+    out, sizes, tile = new_map(near), (switch.numel(), near.shape[1]), Tile.filling(near.shape)
     launch(
         blend_kernel,
         tile.grid(*sizes),

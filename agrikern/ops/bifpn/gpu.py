@@ -96,7 +96,7 @@ def backward_kernel(grad, grad_stride, sources, strides, weights, grads, partial
 
 def forward(sources: list[Source], weights: Tensor, codes: tuple[Any, ...], out: Tensor) -> None:
     (*maps, upsampled), channels = source_args(sources), out.shape[1]
-    pixels, tile = out.numel() // channels, Tile.filling(out)
+    pixels, tile = out.numel() // channels, Tile.filling(out.shape)
     arguments = *maps, weights.contiguous(), out, pixels, out.shape[3], channels, *codes, upsampled
     launch(forward_kernel, tile.grid(pixels, channels), out, *arguments, *tile)
 

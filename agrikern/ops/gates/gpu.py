@@ -96,7 +96,7 @@ def spatial_logits(x: Tensor, gate: Tensor, spatial: SpatialGate) -> tuple[Tenso
 
 
 def apply_gates(x: Tensor, saved: Saved) -> Tensor:
-    out, tile = new_map(x), Tile.filling(x)
+    out, tile = new_map(x), Tile.filling(x.shape)
     launch(
         forward_kernels.apply_kernel,
         tile.image_grid(x),
@@ -189,7 +189,7 @@ def input_gradient(
     grad_pooled: Tensor,
     ties: Tensor,
 ) -> Tensor:
-    grad_x, tile = new_map(x), Tile.filling(x)
+    grad_x, tile = new_map(x), Tile.filling(x.shape)
     arguments = (
         *map_args(grad),
         *map_args(x),

@@ -35,7 +35,7 @@ def _run(x: Tensor, grad: Tensor | None, out: Tensor) -> None:
     batch, channels, height, width = x.shape
     pixels, tile = (
         batch * (height // 2) * (width // 2),
-        Tile.filling(out if grad is None else grad, 1024),
+        Tile.filling((out if grad is None else grad).shape, 1024),
     )
     arguments = *map_args(x), *map_args(grad), out, pixels, height, width, channels, *tile
     launch(max_pool_kernel, tile.grid(pixels, channels), x, *arguments)

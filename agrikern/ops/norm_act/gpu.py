@@ -1,6 +1,10 @@
 # mypy: disable-error-code="no-untyped-def"
 """Each reduction is two launches: partial sums over spans of pixels, then a sum in fixed order."""
 
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -143,24 +147,31 @@ def backward_kernel(grad, grad_stride, z, z_stride, sums, grad_z, pixels, channe
 # fmt: on
 
 
-class _Work:
+class _Work(NamedTuple):
     """How a map is cut into tiles, and into spans of whole tiles for a reduction."""
 
-    def __init__(self, z: Tensor) -> None:
-        self.channels = z.shape[1]
-        self.pixels = z.numel() // self.channels
-        tile = Tile.filling(z)
-        self.blocks = {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels}
-        self.grid = tile.grid(self.pixels, self.channels)
-        self.span = ceil_div(self.grid[0], max(MAX_SPANS // self.grid[1], 1)) * tile.pixels
-        self.span_grid = ceil_div(self.pixels, self.span), self.grid[1]
+    pixels: int
+    channels: int
+    blocks: dict[str, int]
+    grid: tuple[int, int]
+    span: int
+    span_grid: tuple[int, int]
 
     def new_partial(self, z: Tensor) -> Tensor:
         return z.new_empty((self.span_grid[0], 2, self.channels), dtype=torch.float32)
 
 
+@functools.lru_cache(maxsize=1024)
+def _work(shape: torch.Size) -> _Work:
+    pixels, channels, tile = shape.numel() // shape[1], shape[1], Tile.filling(shape)
+    grid = tile.grid(pixels, channels)
+    span = ceil_div(grid[0], max(MAX_SPANS // grid[1], 1)) * tile.pixels
+    blocks = {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels}
+    return _Work(pixels, channels, blocks, grid, span, (ceil_div(pixels, span), grid[1]))
+
+
 def statistics(z: Tensor, tracking: tuple[object, ...] = (None, None, None, 0.0)) -> Tensor:
-    work = _Work(z)
+    work = _work(z.shape)
     partial, out = work.new_partial(z), z.new_empty((3, work.channels), dtype=torch.float32)
     sizes = work.pixels, work.span, work.channels
     launch(span_statistics_kernel, work.span_grid, z, *map_args(z), partial, *sizes, **work.blocks)
@@ -181,25 +192,26 @@ def tracked_statistics(z: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     return mean, var
 
 
+def bind(epilogue: Epilogue) -> Callable[[Tensor, Tensor | None, Tensor], Tensor]:
+    options = epilogue_args(epilogue) | {"gate": epilogue.gate}
+
+    def finish(z: Tensor, residual: Tensor | None, out: Tensor) -> Tensor:
+        work = _work(z.shape)
+        arguments = *map_args(z), *map_args(residual), *map_args(out), work.pixels, work.channels
+        launch(forward_kernel, work.grid, z, *arguments, **options, **work.blocks)
+        return out
+
+    return finish
+
+
 def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
-    work = _Work(z)
-    arguments = *map_args(z), *map_args(residual), *map_args(out), work.pixels, work.channels
-    launch(
-        forward_kernel,
-        work.grid,
-        z,
-        *arguments,
-        epilogue.gate,
-        **epilogue_args(epilogue),
-        **work.blocks,
-    )
-    return out
+    return bind(epilogue)(z, residual, out)
 
 
 def backward(
     grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
-    work, grad_z = _Work(z), new_map(z)
+    work, grad_z = _work(z.shape), new_map(z)
     maps, options = (
         (*map_args(grad), *map_args(z)),
         epilogue_args(epilogue) | work.blocks | {"GATED": gated},
