@@ -27,7 +27,8 @@ def traffic(case, mode):
     ours = work.setting.module(work.module)
     runs = {"eager": (work.baseline(False), False, "reference"), "ours": (ours, True)}
     if mode == "inference":
-        runs["ours"] = runs["best"] = agrikern.freeze(ours), True
+        # A frozen conv remembers its choice, so each needs its own copy.
+        runs |= {name: (agrikern.freeze(ours), True) for name in ("ours", "best")}
     counts = {}
     for name, arguments in runs.items():
         run = work.runner(*arguments)
@@ -51,7 +52,7 @@ RECORDED = json.loads((ROOT / "bench/results/traffic.json").read_text())["result
 def test_no_more_launches_or_bytes_than_recorded(recorded):
     case = next(case for case in select(timed=True) if case.name == recorded["case"])
     counts = traffic(case, recorded["mode"])
-    for key in ("ours launches", "ours MB"):
+    for key in (key for key, count in counts.items() if count and "eager" not in key):
         assert counts[key] <= 1.03 * recorded[key]
 
 
