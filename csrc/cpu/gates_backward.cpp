@@ -14,9 +14,9 @@ struct Ties {
 
   AGRIKERN_INLINE float none() const { return shared ? 0.f : kInfinity; }
   AGRIKERN_INLINE Vec note(Vec ties, Ints is_max, Vec position) const {
-    return shared                       ? ties + (is_max ? splat(1.f) : Vec{})
-           : is_max & (position < ties) ? position
-                                        : ties;
+    return shared                         ? ties + (is_max ? splat(1.f) : Vec{})
+           : (is_max & (position < ties)) ? position
+                                          : ties;
   }
   // What this position takes of the maximum's gradient, which is already divided if shared.
   AGRIKERN_INLINE Vec take(Vec grad, Vec ties, Ints is_max, Vec position) const {
