@@ -95,16 +95,16 @@ def call(kernel: str, *arguments: object) -> None:
     """Runs a kernel of csrc/cpu/kernels.h. The caller keeps its tensors alive meanwhile."""
     function, threads = getattr(library(), kernel), torch.get_num_threads()
     while needed := function(threads, _scratch.address, _scratch.size, *arguments):
-        release_scratch()
-        buffer = with_huge_pages(torch.empty(needed, dtype=torch.uint8, device="cpu"))
-        _scratch.buffer, _scratch.address, _scratch.size = buffer, buffer.data_ptr(), needed
+        release_scratch()  # first, so that the old and the new are never both held
+        _scratch.buffer = with_huge_pages(torch.empty(needed, dtype=torch.uint8, device="cpu"))
+        _scratch.address, _scratch.size = _scratch.buffer.data_ptr(), needed
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     """The address of a tensor whose strides the caller passes along."""
-    if not (is_plain(tensor) and tensor.is_cpu and tensor.dtype is dtype and tensor.data_ptr()):
-        raise KernelError(f"a CPU kernel needs a plain {dtype} tensor with memory, got {tensor!r}")
-    return tensor.data_ptr()
+    if is_plain(tensor) and tensor.is_cpu and tensor.dtype is dtype and (at := tensor.data_ptr()):
+        return at
+    raise KernelError(f"a CPU kernel needs a plain {dtype} tensor with memory, got {tensor!r}")
 
 
 def dense(tensor: Tensor | None, size: int, dtype: torch.dtype = torch.float32) -> int:

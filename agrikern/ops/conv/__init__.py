@@ -20,7 +20,7 @@ from agrikern.ops.depthwise import depthwise_bn_act
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import OP as NORM_OP
-from agrikern.ops.norm_act import batch_norm_act
+from agrikern.ops.norm_act import batch_norm_act, normalize
 from agrikern.ops.norm_gate.reference import apply_gate
 from agrikern.runtime.backend import needs_graph, needs_reference, side_for
 from agrikern.runtime.maps import cast, check_map, check_tensor, is_channels_last, matmul_dtypes
@@ -116,7 +116,7 @@ def convolve(
         else:
             y = reference.conv(sources, weight, bias, geometry)
         if norm or activation.kind != "none" or residual is not None:
-            y = batch_norm_act(y, norm, activation, residual)
+            y = normalize(y, norm, activation, residual)
         return in_layout(y, keep_layout)
 
     epilogue = inference_epilogue(bias, norm, activation)

@@ -12,6 +12,7 @@ from agrikern.runtime.maps import new_map
 from agrikern.runtime.native import dense, view
 
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
+NO_EPILOGUE = EpilogueArgs(Epilogue(), 0).fields
 
 
 def refusal(
@@ -136,7 +137,7 @@ def _input_gradient(
         algorithm = TRANSPOSED_WINOGRAD
     else:
         return None
-    out, args = new_map(x), EpilogueArgs(Epilogue(), x.shape[1])
+    out = new_map(x)
     inputs = [(view(grad), False)], _filter(turned, flipped=True), 0, full[:3], algorithm
-    native.call("conv_forward", *inputs, args.fields, view(None), view(out))
+    native.call("conv_forward", *inputs, NO_EPILOGUE, native.NO_MAP, view(out))
     return out

@@ -36,6 +36,13 @@ def batch_norm_act(
         check_tensor("residual", residual, x.shape, x.device, (x.dtype,))
     if norm:
         norm.check(x.shape, x.device, x.dtype)
+    return normalize(x, norm, activation, residual)
+
+
+def normalize(
+    x: Tensor, norm: Norm | None, activation: Activation, residual: Tensor | None
+) -> Tensor:
+    """`batch_norm_act`, of plain tensors that were checked."""
     inference = not needs_graph(x, residual, *(norm.tensors if norm else ()))
     kernels = OP.kernels(x, unless=conversion_loses(x) if inference else None)
     if kernels is None:
