@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import agrikern
 from agrikern import layers
+from agrikern.runtime import native
+from agrikern.timing.clock import peak_bytes
 from tests.support import channels_last, error, randomized
 
 
@@ -60,3 +62,9 @@ def test_output_is_an_ordinary_tensor():
     y = layers.Conv(4, 8)(channels_last(torch.randn(2, 4, 5, 5)))
     assert not vars(y)
     assert torch.equal(pickle.loads(pickle.dumps(y)), y)
+
+
+def test_growing_the_scratch_frees_the_old_one_first():
+    x, weight = channels_last(torch.rand(1, 256, 32, 32)), torch.rand(256, 256, 3, 3)
+    peak = peak_bytes(lambda: agrikern.ops.conv_bn_act(x, weight, padding=1), x.device)
+    assert native._scratch.size <= peak <= native._scratch.size + 1.01 * x.nbytes
