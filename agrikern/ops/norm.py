@@ -7,7 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.ops.activation import IDENTITY, Activation
+from agrikern.runtime.backend import is_plain
 from agrikern.runtime.maps import cast, check_tensor, companion_dtypes
+
+
+class Tracking(NamedTuple):
+    """Running state that the kernel which takes a batch's statistics updates."""
+
+    mean: Tensor | None = None
+    var: Tensor | None = None
+    batches: Tensor | None = None
+    momentum: float = 0.0
+
+
+UNTRACKED = Tracking()
 
 
 class Norm(NamedTuple):
@@ -51,6 +64,20 @@ class Norm(NamedTuple):
                 check_tensor(f"norm.{name}", tensor, shape, device, dtypes)
         if (self.running_mean is None) != (self.running_var is None):
             raise ValueError("norm needs both running_mean and running_var, or neither")
+
+    def tracking(self) -> Tracking:
+        """UNTRACKED unless the state is a module's usual one. Any other is left to `track`."""
+        _, _, mean, var, _, momentum, training, batches = self
+        if not training or mean is None or var is None or batches is None or momentum is None:
+            return UNTRACKED
+        is_usual = (
+            mean.dtype is var.dtype is torch.float32
+            and mean.is_contiguous()
+            and var.is_contiguous()
+            and is_plain(batches)
+            and (batches.dtype, batches.shape, batches.device) == (torch.int64, (), mean.device)
+        )
+        return Tracking(mean, var, batches, float(momentum)) if is_usual else UNTRACKED
 
     def count_batch(self) -> float:
         """Counts a training batch, and returns its weight in the running statistics."""

@@ -20,6 +20,8 @@ def pixel_stride(x: Tensor) -> int | None:
     That is the one layout that kernels read: channels-last, or a channel slice of it.
     """
     batch, channels, height, width = x.shape
+    if x.is_contiguous(memory_format=torch.channels_last):
+        return channels
     image, channel, row, pixel = x.stride()
     step = pixel if width > 1 else row if height > 1 else image if batch > 1 else channels
     even = (

@@ -129,6 +129,12 @@ def view(x: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple[int, ...
     return (address(x, dtype), DTYPES.index(dtype), *x.shape, stride)
 
 
+def fresh_view(x: Tensor) -> tuple[int, ...]:
+    """The same of `new_map`'s result, which needs no checks."""
+    shape = x.shape
+    return (x.data_ptr(), DTYPES.index(x.dtype), *shape, shape[1])
+
+
 def floats(tensor: Tensor | None) -> Any:
     """A small parameter in the form that `dense` takes. None stays None."""
     if tensor is None or (tensor.dtype is torch.float32 and tensor.is_contiguous()):

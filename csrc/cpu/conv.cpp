@@ -41,32 +41,73 @@ void pack_vector(const Filter& filter, Index first, float* to) {
   }
 }
 
+// Rows 2k and 2k + 1 of a panel become the low and high halves of row k.
+void pair_rows(const float* from, Index rows, float* to) {
+  for (Index row = 0; row < rows; row += 2, from += 2 * kPanel, to += kPanel)
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const Words low = (Words)load(from + lane), high = (Words)load(from + kPanel + lane);
+      store(to + lane, (Vec)(low >> 16 | (high & 0xffff0000)));
+    }
+}
+
+Index panels_size(const Filter& filter) {
+  return round_up(filter.out_channels, kPanel) * filter.depth();
+}
+
+// Whether the panels are followed by their pairs. Only the call shows which of the two it can use.
+bool has_pairs(const Filter& filter, DType dtype) {
+  return dtype == DType::kBFloat16 && machine.has_dot && filter.in_channels % 2 == 0;
+}
+
+bool reads_as_pairs(const Source& source) {
+  const Map& map = source.map;
+  return map.channels % 2 == 0 && map.stride % 2 == 0 && uintptr_t(map.data) % sizeof(float) == 0;
+}
+
+// To the direct algorithm, a conv of pairs is an fp32 conv of half the channels.
+Conv of_pairs(Conv conv) {
+  conv.packed += panels_size(conv.filter);
+  conv.filter.in_channels /= 2;
+  for (auto& [map, _] : conv.sources)
+    map.dtype = DType::kFloat32, map.channels /= 2, map.stride /= 2;
+  conv.pairs = true;
+  return conv;
+}
+
 }  // namespace
 
-Index packed_size(Filter filter) { return round_up(filter.out_channels, kPanel) * filter.depth(); }
+Index packed_size(Filter filter, DType dtype) {
+  return panels_size(filter) * (has_pairs(filter, dtype) ? 3 : 2) / 2;
+}
 
 void pack_panel(const Filter& filter, Index panel, float* to) {
   for (int lane = 0; lane < kPanel; lane += kLanes)
     pack_vector(filter, panel * kPanel + lane, to + lane);
 }
 
-void pack_filter(Team& team, Filter filter, float* packed) {
+void pack_filter(Team& team, Filter filter, DType dtype, float* packed) {
   const Index size = filter.depth() * kPanel;
+  float* pairs = has_pairs(filter, dtype) ? packed + panels_size(filter) : nullptr;
   team.split(ceil_div(filter.out_channels, kPanel), size, [&](Range panels) {
-    for (Index panel = panels.begin; panel < panels.end; ++panel)
+    for (Index panel = panels.begin; panel < panels.end; ++panel) {
       pack_panel(filter, panel, packed + panel * size);
+      if (pairs) pair_rows(packed + panel * size, filter.depth(), pairs + panel * size / 2);
+    }
   });
 }
 
 void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const float* packed,
                   Geometry geometry, int algorithm, EpilogueArgs args, Map residual, Map out) {
+  const bool pairs = algorithm == kDirect && has_pairs(filter, out.dtype) &&
+                     std::all_of(sources.begin(), sources.end(), reads_as_pairs);
   if (!packed) {
-    float* fresh = team.take(packed_size(filter));
-    pack_filter(team, filter, fresh);
+    const DType dtype = pairs ? out.dtype : DType::kFloat32;
+    float* fresh = team.take(packed_size(filter, dtype));
+    pack_filter(team, filter, dtype, fresh);
     packed = fresh;
   }
   const Conv conv{std::move(sources), filter, packed, geometry, args, residual, out};
-  algorithm == kDirect ? direct_conv(team, conv)
+  algorithm == kDirect ? direct_conv(team, pairs ? of_pairs(conv) : conv)
                        : winograd_conv(team, conv, algorithm == kTransposedWinograd);
 }
 

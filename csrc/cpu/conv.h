@@ -13,6 +13,7 @@ struct Conv {
   Geometry geometry;
   EpilogueArgs epilogue;
   Map residual, out;
+  bool pairs = false;  // the sources and `packed` are for multiply_pairs
 
   Index panels() const { return ceil_div(out.channels, kPanel); }
   int columns(Index panel) const { return std::min<Index>(kPanel, out.channels - panel * kPanel); }
@@ -59,8 +60,8 @@ inline bool is_pointwise(Pair kernel, const Geometry& geometry) {
   return kernel == Pair{1, 1} && geometry.stride == Pair{1, 1} && geometry.padding == Pair{0, 0};
 }
 
-// Writes one row of (tap, channel) values for each of `count` pixels of `out`, from `first` on. It
-// may write up to a vector past the end of a row.
+// Writes one row of (tap, channel) values in fp32 for each of `count` pixels of `out`, from `first`
+// on. It may write up to a vector past the end of a row.
 void gather(const Map& x, Pair kernel, const Geometry& geometry, const Map& out, Index first,
             Index count, float* rows, Index row_stride);
 

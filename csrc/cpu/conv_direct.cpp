@@ -1,5 +1,6 @@
 // Convolution as a GEMM over blocks of pixels. A 1×1 conv reads its sources in place; any other
-// first gathers the block's patches into scratch that stays in L2.
+// first gathers the block's patches into scratch that stays in L2. So does one of bf16 sources that
+// must be widened. Sums are always fp32.
 #include "conv.h"
 
 namespace agrikern {
@@ -7,12 +8,27 @@ namespace {
 
 // May write up to a vector past the end, which the next copy overwrites or the row's padding takes.
 // Reads whole vectors, which is faster, wherever that stays below `limit`.
-AGRIKERN_INLINE void copy(const float* from, Index size, const float* limit, float* to) {
+template <class T>
+AGRIKERN_INLINE void copy(const T* from, Index size, const T* limit, float* to) {
   if (limit - from >= size + kLanes)
     for (Index i = 0; i < size; i += kLanes) store(opaque(to + i), load(from + i));
   else
-    std::copy_n(from, size, to);
+    for_each_vector(size, [&](Index i, int count) { store(to + i, load(from + i, count)); });
 }
+
+void widen(const Map map, Range pixels, float* rows, Index row_stride) {
+  const BFloat16* limit = map.at<BFloat16>(map.pixels() - 1) + map.channels;
+  for (Index p = pixels.begin; p < pixels.end; ++p, rows += row_stride)
+    copy(map.at<BFloat16>(p), map.channels, limit, rows);
+}
+
+// The fp32 sums of some pixels, for the channels [first, first + channels).
+struct Block {
+  Range pixels;
+  Index first, channels;
+  float* sums;
+  Index stride;
+};
 
 // The GEMM of the fine or of the upsampled sources, over the pixels of `out`.
 class Pass {
@@ -23,27 +39,28 @@ class Pass {
         out_(out),
         depth_(conv.filter.depth()),
         pointwise_(is_pointwise({conv.filter.height, conv.filter.width}, conv.geometry)),
+        in_place_(pointwise_ && conv.sources[0].map.dtype == DType::kFloat32),
         grid_(out.pixels(), max_rows(), conv.panels(), team.threads),
-        patches_(team.take_each(pointwise_ ? 0 : grid_.block_rows() * (depth_ + kLineFloats))),
+        patches_(team.take_each(in_place_ ? 0 : grid_.block_rows() * (depth_ + kLineFloats))),
+        sums_(team.take_each(out.dtype == DType::kFloat32 ? 0 : grid_.block_rows() * out.channels)),
         operands_(team.take_each<Columns>(conv.sources.size())) {}
 
-  // For each block, calls before(pixels, first channel, channels), multiplies, and calls `after`
-  // likewise. `before` returns true if it wrote values for the product to be added to.
+  // For each Block, calls `before`, multiplies, and calls `after`. `before` returns true if it
+  // wrote values for the product to be added to. An fp32 `out` holds the sums itself.
   template <class Before, class After>
   void run(Team& team, Before before, After after) const {
-    // A worker takes several blocks in a row, so that it knows which input to fetch next.
-    const Index run = std::clamp<Index>(grid_.tasks() / (8 * team.threads), 1, 8);
-    team.run(ceil_div(grid_.tasks(), run), [&](Index index, Index worker) {
-      const Index end = std::min((index + 1) * run, grid_.tasks());
-      for (Index task = index * run; task < end; ++task) {
-        const Range pixels = grid_.rows(task), panels = grid_.panels(task);
-        const Index first = panels.begin * kPanel;
-        const Index channels = std::min(panels.end * kPanel, out_.channels) - first;
-        const bool accumulate = before(pixels, first, channels);
-        multiply_block(pixels, panels, accumulate, task + 1 < end ? grid_.rows(task + 1).begin : -1,
-                       worker);
-        after(pixels, first, channels);
-      }
+    team.run(grid_.tasks(), [&](Index task, Index worker) {
+      const Range pixels = grid_.rows(task), panels = grid_.panels(task);
+      const Index first = panels.begin * kPanel;
+      const Index channels = std::min(panels.end * kPanel, out_.channels) - first;
+      const Block block =
+          out_.dtype == DType::kFloat32
+              ? Block{pixels, first, channels, out_.at(pixels.begin) + first, out_.stride}
+              : Block{pixels, first, channels, sums_[worker], channels};
+      const bool accumulate = before(block);
+      multiply_block(block, panels, accumulate,
+                     task + 1 < grid_.tasks() ? grid_.rows(task + 1).begin : -1, worker);
+      after(block);
     });
   }
 
@@ -55,31 +72,40 @@ class Pass {
     return std::clamp<Index>(fitting / kTileRows, 8, 32) * kTileRows;
   }
 
-  void multiply_block(Range pixels, Range panels, bool accumulate, Index next_pixel,
+  void multiply_block(const Block& block, Range panels, bool accumulate, Index next_pixel,
                       Index worker) const {
+    const Range pixels = block.pixels;
+    const Index patch_stride = depth_ + kLineFloats;
     Columns* a = operands_[worker];
+    float* patch = patches_[worker];
     Index parts = 0, skip = 0;
     if (!pointwise_) {
       gather(conv_.sources[0].map, {conv_.filter.height, conv_.filter.width}, conv_.geometry, out_,
-             pixels.begin, pixels.size(), patches_[worker], depth_ + kLineFloats);
-      a[parts++] = {patches_[worker], depth_ + kLineFloats, depth_};
+             pixels.begin, pixels.size(), patch, patch_stride);
+      a[parts++] = {patch, patch_stride, depth_};
     } else {
-      for (const auto& [map, upsample] : conv_.sources)
-        if (upsample == upsampled_)
-          a[parts++] = {map.at(pixels.begin), map.stride, map.channels, std::exchange(skip, 0)};
-        else
+      for (const auto& [map, upsample] : conv_.sources) {
+        if (upsample != upsampled_) {
           skip += map.channels;
+        } else if (in_place_) {
+          a[parts++] = {map.at(pixels.begin), map.stride, map.channels, std::exchange(skip, 0)};
+        } else {
+          widen(map, pixels, patch, patch_stride);
+          a[parts++] = {patch, patch_stride, map.channels, std::exchange(skip, 0)};
+          patch += map.channels;
+        }
+      }
     }
     // A small filter stays in L2, so the prefetches go to the next block's input instead.
-    const bool fetch_input = pointwise_ && next_pixel > pixels.begin &&
+    const bool fetch_input = in_place_ && next_pixel > pixels.begin &&
                              4 * depth_ * out_.channels <= machine.l2_bytes / 2;
     for (Index i = 0; parts && i < panels.size(); ++i) {
       const Index panel = panels.begin + i;
       Product product{a,
                       parts,
                       conv_.panel(panel),
-                      out_.at(pixels.begin) + panel * kPanel,
-                      out_.stride,
+                      block.sums + i * kPanel,
+                      block.stride,
                       pixels.size(),
                       conv_.columns(panel),
                       accumulate,
@@ -91,7 +117,7 @@ class Pass {
         product.upcoming = part.data + (next_pixel - pixels.begin + share.begin) * part.row_stride;
         product.upcoming_floats = share.size() * part.row_stride;
       }
-      multiply(product);
+      conv_.pairs ? multiply_pairs(product) : multiply(product);
     }
   }
 
@@ -99,24 +125,22 @@ class Pass {
   bool upsampled_;
   Map out_;
   Index depth_;
-  bool pointwise_;
+  bool pointwise_, in_place_;
   Grid grid_;
-  Team::PerWorker<float> patches_;
+  Team::PerWorker<float> patches_, sums_;
   Team::PerWorker<Columns> operands_;
 };
 
-}  // namespace
-
-void gather(const Map& input, Pair kernel, const Geometry& geometry, const Map& out, Index first,
-            Index count, float* rows, Index row_stride) {
-  const Map map = input;
+template <class T>
+void gather_from(const Map map, Pair kernel, const Geometry& geometry, const Map& out, Index first,
+                 Index count, float* rows, Index row_stride) {
   const auto [stride, padding, dilation] = geometry;
   const Index taps_y = kernel[0], taps_x = kernel[1], channels = map.channels;
   const Index out_height = out.height, out_width = out.width;
   const Index height = map.height, width = map.width;
   const bool taps_adjoin = map.stride == channels && dilation[1] == 1;
   const Index run = taps_x * channels, down = dilation[0] * width * map.stride;
-  const float* limit = map.at(map.pixels() - 1) + channels;
+  const T* limit = map.at<T>(map.pixels() - 1) + channels;
 
   Index x = first % out_width, y = first / out_width % out_height;
   Index image = first / out_width / out_height;
@@ -128,7 +152,7 @@ void gather(const Map& input, Pair kernel, const Geometry& geometry, const Map& 
     const bool is_inside =
         one_run && top >= 0 && top + taps_y * dilation[0] < height && down >= kLanes;
     if (is_inside) {
-      const float* from = map.at(image, top, left);
+      const T* from = map.at<T>(image, top, left);
       for (Index i = 0; i < taps_y; ++i, to += run, from += down)
         for (Index c = 0; c < run; c += kLanes) store(opaque(to + c), load(from + c));
     }
@@ -137,14 +161,14 @@ void gather(const Map& input, Pair kernel, const Geometry& geometry, const Map& 
       if (row < 0 || row >= height) {
         std::fill_n(to, taps_x * channels, 0.f);
       } else if (one_run) {
-        copy(map.at(image, row, left), taps_x * channels, limit, to);
+        copy(map.at<T>(image, row, left), taps_x * channels, limit, to);
       } else {
         for (Index j = 0; j < taps_x; ++j) {
           const Index column = left + j * dilation[1];
           if (column < 0 || column >= width)
             std::fill_n(to + j * channels, channels, 0.f);
           else
-            copy(map.at(image, row, column), channels, limit, to + j * channels);
+            copy(map.at<T>(image, row, column), channels, limit, to + j * channels);
         }
       }
     }
@@ -155,27 +179,37 @@ void gather(const Map& input, Pair kernel, const Geometry& geometry, const Map& 
   }
 }
 
+}  // namespace
+
+void gather(const Map& x, Pair kernel, const Geometry& geometry, const Map& out, Index first,
+            Index count, float* rows, Index row_stride) {
+  with_dtype(x.dtype, [&](auto zero) {
+    gather_from<decltype(zero)>(x, kernel, geometry, out, first, count, rows, row_stride);
+  });
+}
+
 void direct_conv(Team& team, const Conv& conv) {
   const Map out = conv.out;
   const Pass fine(team, conv, false, out);
   // A 1×1 conv commutes with upsampling, so those sources' share costs a quarter.
-  Map coarse{nullptr,        out.dtype,     out.batch,   out.channels,
-             out.height / 2, out.width / 2, out.channels};
+  Map coarse{nullptr,        DType::kFloat32, out.batch,   out.channels,
+             out.height / 2, out.width / 2,   out.channels};
   if (std::any_of(conv.sources.begin(), conv.sources.end(), [](auto& s) { return s.upsample; })) {
     coarse.data = team.take(coarse.pixels() * coarse.stride);
     Pass(team, conv, true, coarse)
-        .run(team, [](Range, Index, Index) { return false; }, [](Range, Index, Index) {});
+        .run(team, [](const Block&) { return false; }, [](const Block&) {});
   }
-  const auto start = [=](Range pixels, Index first, Index channels) {
-    for (Index p = pixels.begin; coarse && p < pixels.end; ++p)
-      std::copy_n(coarse.at(p / out.width / 2 * coarse.width + p % out.width / 2) + first, channels,
-                  out.at(p) + first);
+  const auto start = [=](const Block& block) {
+    float* to = block.sums;
+    for (Index p = block.pixels.begin; coarse && p < block.pixels.end; ++p, to += block.stride)
+      std::copy_n(coarse.at(p / out.width / 2 * coarse.width + p % out.width / 2) + block.first,
+                  block.channels, to);
     return bool(coarse);
   };
   with_epilogue(team, conv.epilogue, out.channels, [&](auto epilogue) {
-    fine.run(team, start, [&](Range pixels, Index first, Index channels) {
-      epilogue.template apply<float>(out.at(pixels.begin) + first, out.stride, conv.residual, out,
-                                     {pixels.begin, pixels.size()}, first, channels);
+    fine.run(team, start, [&](const Block& block) {
+      epilogue.finish_sums(block.sums, block.stride, conv.residual, out,
+                           {block.pixels.begin, block.pixels.size()}, block.first, block.channels);
     });
   });
 }

@@ -1,6 +1,7 @@
 // 3×3 convolution in the Winograd domain. A task transforms a block of output tiles, runs one small
 // GEMM per point and panel, and transforms back through the epilogue. For each point:
 //   inputs [tile][in channel] · filter [in channel][kPanel] = sums [tile][kPanel]
+// All three are fp32 for bf16 maps too, since the transforms would magnify bf16's rounding.
 #include "conv.h"
 #include "winograd.h"
 
@@ -20,8 +21,11 @@ void transform_filter(const Conv& conv, Index panel, Index first, Index channels
 
 template <class F>
 void transform_tile(const Conv& conv, Tile tile, const float* zeros, const Planes to) {
-  transform_input<F>(conv.sources[0].map, tile, conv.geometry, zeros,
-                     [=](int point, Index c, Vec v) AGRIKERN_LAMBDA { store(to[point] + c, v); });
+  with_dtype(conv.out.dtype, [&](auto zero) {
+    transform_input<F>(conv.sources[0].map, tile, conv.geometry,
+                       reinterpret_cast<const decltype(zero)*>(zeros),
+                       [=](int point, Index c, Vec v) AGRIKERN_LAMBDA { store(to[point] + c, v); });
+  });
 }
 
 constexpr Index kSlabChannels = 64;  // finished together: four cache lines of each pixel
@@ -42,8 +46,8 @@ void transform_output(const Conv& conv, const Epilogue<Act>& epilogue, Tile tile
   const Index columns = std::min<Index>(n, ceil_div(out.width - tile.x, across)) - skipped;
   for (Index i = tile.y < 0; i < n && tile.y + i * down < out.height; ++i) {
     const Index p = (tile.image * out.height + tile.y + i * down) * out.width + tile.x;
-    epilogue.template apply<float>(z[i][skipped], kSlabChannels, conv.residual, out,
-                                   {p + skipped * across, columns, across}, first, channels);
+    epilogue.finish_sums(z[i][skipped], kSlabChannels, conv.residual, out,
+                         {p + skipped * across, columns, across}, first, channels);
   }
 }
 

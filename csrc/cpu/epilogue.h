@@ -98,6 +98,15 @@ struct Epilogue {
       }
     for (; i < pixels.count; ++i) one_pixel(i);
   }
+
+  // The same from fp32 sums, to the dtype of `out`.
+  AGRIKERN_INLINE void finish_sums(const float* z, Index z_stride, const Map& residual,
+                                   const Map& out, Pixels pixels, Index first,
+                                   Index channels) const {
+    with_dtype(out.dtype, [&](auto zero) {
+      apply<decltype(zero)>(z, z_stride, residual, out, pixels, first, channels);
+    });
+  }
 };
 
 // Calls body(epilogue) with the Epilogue type of the chosen activation.

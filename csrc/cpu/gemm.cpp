@@ -8,7 +8,7 @@ namespace {
 constexpr int kUnroll = 4;
 
 // `ahead` moves on by `ahead_step` floats per kUnroll steps of depth, and is prefetched.
-template <int Rows, int Vectors, int DepthStride>
+template <int Rows, int Vectors, int DepthStride, bool Pairs>
 void tile(const Product& product, Index row, const float* ahead, Index ahead_step) {
   Vec sums[Rows][Vectors] = {};
   const float* b = product.b;
@@ -28,9 +28,16 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
       for (int v = 0; v < Vectors; ++v) weights[v] = load(b + k * kPanel + v * kLanes);
       AGRIKERN_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec value = splat(a[r][k * DepthStride]);
-        AGRIKERN_UNROLL
-        for (int v = 0; v < Vectors; ++v) multiply_add(sums[r][v], value, weights[v]);
+        if constexpr (Pairs) {
+          uint32_t pair;
+          std::memcpy(&pair, a[r] + k * DepthStride, sizeof pair);
+          AGRIKERN_UNROLL
+          for (int v = 0; v < Vectors; ++v) dot_add(sums[r][v], Words{} + pair, (Words)weights[v]);
+        } else {
+          const Vec value = splat(a[r][k * DepthStride]);
+          AGRIKERN_UNROLL
+          for (int v = 0; v < Vectors; ++v) multiply_add(sums[r][v], value, weights[v]);
+        }
       }
     };
     Index left = part->depth;
@@ -58,15 +65,15 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
   }
 }
 
-template <int DepthStride, int... I>
+template <int DepthStride, bool Pairs, int... I>
 constexpr auto tile_table(std::integer_sequence<int, I...>) {
-  return std::array{tile<I % kTileRows + 1, I / kTileRows + 1, DepthStride>...};
+  return std::array{tile<I % kTileRows + 1, I / kTileRows + 1, DepthStride, Pairs>...};
 }
 
-template <int DepthStride>
+template <int DepthStride, bool Pairs = false>
 void run_tiles(const Product& product) {
   static constexpr auto kTiles =
-      tile_table<DepthStride>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+      tile_table<DepthStride, Pairs>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
   const auto* tiles = &kTiles[(ceil_div(product.columns, kLanes) - 1) * kTileRows];
   Index depth = 0;
   for (Index i = 0; i < product.parts; ++i) depth += product.a[i].depth;
@@ -87,5 +94,6 @@ void run_tiles(const Product& product) {
 
 void multiply(const Product& product) { run_tiles<1>(product); }
 void multiply_panels(const Product& product) { run_tiles<kPanel>(product); }
+void multiply_pairs(const Product& product) { run_tiles<1, kCompilesDot>(product); }
 
 }  // namespace agrikern

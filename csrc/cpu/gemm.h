@@ -37,4 +37,8 @@ void multiply(const Product& product);
 // The same for one part of A that is itself a panel, [depth][kPanel], with A's rows as its columns.
 void multiply_panels(const Product& product);
 
+// `multiply` where each float of A and B stands for two bf16 values, which adjoin in depth. It
+// needs `machine.has_dot`.
+void multiply_pairs(const Product& product);
+
 }  // namespace agrikern

@@ -14,7 +14,12 @@ void map_to_planes(Team& team, Map x, void* planes);
 
 // norm_act.cpp. `statistics` is [3, C]: mean, biased and unbiased variance.
 // `sums` is [2, C]: the gradients of γ and β. `gated` is for NAM's z · σ(norm(z)).
-void batch_statistics(Team& team, Map z, float* statistics);
+struct Tracking {  // a module's running state, or nulls
+  float *mean, *var;
+  int64_t* batches;
+  float momentum;
+};
+void batch_statistics(Team& team, Map z, float* statistics, Tracking tracking = {});
 void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map out);
 void norm_act_backward(Team& team, Map grad, Map z, EpilogueArgs args, bool batch_statistics,
                        bool gated, Map grad_z, float* sums);
@@ -45,14 +50,15 @@ struct Geometry {
 // gradient of stride 2, with a padding equal to a dilation of 1 or 3.
 enum Algorithm { kDirect, kWinograd, kTransposedWinograd };
 
-Index packed_size(Filter filter);
-void pack_filter(Team& team, Filter filter, float* packed);
+// For maps of `dtype`. The filter is always fp32; beside bf16 maps, its values are those of bf16.
+Index packed_size(Filter filter, DType dtype);
+void pack_filter(Team& team, Filter filter, DType dtype, float* packed);
 // `packed` is pack_filter's result, or null to pack the filter now. Several sources, or an
 // upsampled one, need a 1×1 filter with stride 1 and no padding.
 void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const float* packed,
                   Geometry geometry, int algorithm, EpilogueArgs args, Map residual, Map out);
 
-// conv_weight_gradient.cpp. The result is [out][in][y][x] from Winograd, and otherwise
+// conv_weight_gradient.cpp, in fp32. The result is [out][in][y][x] from Winograd, and otherwise
 // [out][y][x][in].
 void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, Pair kernel,
                           bool winograd, float* grad_weight);

@@ -4,6 +4,10 @@
 #include <pybind11/stl.h>
 #include <unistd.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -45,6 +49,8 @@ struct Wire<Map> : TupleWire<Map, void*, DType, Index, Index, Index, Index, Inde
 template <>
 struct Wire<EpilogueArgs> : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int,
                                       float, Floats, Floats, bool> {};
+template <>
+struct Wire<Tracking> : TupleWire<Tracking, float*, float*, int64_t*, float> {};
 template <>
 struct Wire<Filter>
     : TupleWire<Filter, Floats, Index, Index, Index, Index, Index, Index, Index, Index, bool> {};
@@ -109,8 +115,25 @@ std::vector<std::string> supported_levels() {
   return levels;
 }
 
+// Whether this CPU has AVX512_BF16, and AMX_BF16. Older compilers know neither by name.
+std::pair<bool, bool> bf16_instructions() {
+#if defined(__x86_64__)
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  const bool amx = d >> 22 & 1;
+  return {a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1, amx};
+#else
+  return {false, false};
+#endif
+}
+
 void start(uintptr_t parallel_for) {
   machine.parallel_for = reinterpret_cast<ParallelFor>(parallel_for);
+#if defined(AGRIKERN_WIDE)
+  machine.has_dot = true;  // dot_add spells it out
+#else
+  machine.has_dot = kCompilesDot && bf16_instructions().first;
+#endif
 #if defined(_SC_LEVEL2_CACHE_SIZE)
   machine.l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
@@ -122,8 +145,10 @@ void start(uintptr_t parallel_for) {
 PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   module.def("start", start);
   module.def("supported_levels", supported_levels);
-  module.def("packed_size", [](const Wire<Filter>::Type& filter) {
-    return packed_size(Wire<Filter>::read(filter));
+  module.def("has_dot", [] { return machine.has_dot; });
+  module.attr("has_amx") = bf16_instructions().second;
+  module.def("packed_size", [](const Wire<Filter>::Type& filter, int dtype) {
+    return packed_size(Wire<Filter>::read(filter), DType(dtype));
   });
 #define AGRIKERN_BIND(kernel) bind(module, #kernel, kernel)
   AGRIKERN_BIND(planes_to_map);

@@ -100,8 +100,15 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
 
 }  // namespace
 
-void batch_statistics(Team& team, Map z, float* statistics) {
+void batch_statistics(Team& team, Map z, float* statistics, Tracking tracking) {
   with_dtype(z.dtype, [&](auto zero) { statistics_of<decltype(zero)>(team, z, statistics); });
+  if (!tracking.mean) return;
+  const float kept = 1 - tracking.momentum;
+  for (Index c = 0; c < z.channels; ++c) {
+    tracking.mean[c] = kept * tracking.mean[c] + tracking.momentum * statistics[c];
+    tracking.var[c] = kept * tracking.var[c] + tracking.momentum * statistics[2 * z.channels + c];
+  }
+  ++*tracking.batches;
 }
 
 void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map out) {

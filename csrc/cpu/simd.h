@@ -70,6 +70,23 @@ AGRIKERN_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// Whether this build has the bf16 dot product. `Machine` says whether the CPU does.
+#if defined(AGRIKERN_WIDE) || (defined(__AVX512F__) && (__GNUC__ >= 10 || __clang_major__ >= 9))
+constexpr bool kCompilesDot = true;
+#else
+constexpr bool kCompilesDot = false;
+#endif
+
+// The same where each lane of a and b holds a pair of bf16 values: sum += a₀ · b₀ + a₁ · b₁.
+AGRIKERN_INLINE void dot_add(Vec& sum, Words a, Words b) {
+#if defined(__AVX512F__)
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += (Vec)(a & 0xffff0000) * (Vec)(b & 0xffff0000);
+  sum += (Vec)(a << 16) * (Vec)(b << 16);
+#endif
+}
+
 template <int... I>
 constexpr Ints lane_numbers(std::integer_sequence<int, I...>) {
   return Ints{I...};

@@ -17,6 +17,7 @@ using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
 struct Machine {
   ParallelFor parallel_for = nullptr;
   Index l2_bytes = 0;
+  bool has_dot = false;  // of bf16 pairs, in this CPU and this build
 };
 inline Machine machine;
 
@@ -71,16 +72,26 @@ class Team {
     return std::clamp<Index>(worthwhile, 1, 4 * threads);
   }
 
-  // Calls body(task, worker) once per task. Workers take tasks as they become free, so a result
-  // must depend on the task alone; `worker` only picks scratch.
+  // Calls body(task, worker) once per task. Each worker starts on its own share, whose pixels the
+  // kernel before left in its cache, and then helps the others. So a result must depend on the task
+  // alone; `worker` only picks scratch.
   template <class Body>
   void run(Index tasks, Body&& body) const {
-    std::atomic<Index> next{0};
+    const Index workers = std::min<Index>(tasks, threads), shares = std::min(workers, kMaxShares);
+    struct alignas(64) Counter {
+      std::atomic<Index> next;
+    } counters[kMaxShares];
+    for (Index i = 0; i < shares; ++i)
+      counters[i].next.store(Range(tasks, shares, i).begin, std::memory_order_relaxed);
     auto work = [&](Index worker) {
-      for (Index task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;)
-        body(task, worker);
+      for (Index i = 0; i < shares; ++i) {
+        const Index share = (worker + i) % shares, end = Range(tasks, shares, share).end;
+        std::atomic<Index>& next = counters[share].next;
+        while (next.load(std::memory_order_relaxed) < end)
+          if (const Index task = next.fetch_add(1, std::memory_order_relaxed); task < end)
+            body(task, worker);
+      }
     };
-    const Index workers = std::min<Index>(tasks, threads);
     if (workers <= 1) return work(0);
     const auto enter = [](int64_t worker, int64_t, void* context) {
       (*static_cast<decltype(work)*>(context))(worker);
@@ -108,6 +119,8 @@ class Team {
   }
 
  private:
+  static constexpr Index kMaxShares = 64;
+
   char* scratch_;
   Index capacity_, used_ = 0;
 };

@@ -195,15 +195,15 @@ class Tiling {
 
 // Transforms the In × In pixels of a map that start at (y, x), and calls put(point, channel,
 // vector). Pixels outside the map read `zeros`.
-template <int In, int Out, void (*Transform)(const Vec (&)[In], Vec (&)[Out]), class Put>
-AGRIKERN_INLINE void transform_patch(const Map& map, Tile corner, Pair dilation, const float* zeros,
+template <int In, int Out, void (*Transform)(const Vec (&)[In], Vec (&)[Out]), class T, class Put>
+AGRIKERN_INLINE void transform_patch(const Map& map, Tile corner, Pair dilation, const T* zeros,
                                      Put&& put) {
-  const float* pixels[In][In];
+  const T* pixels[In][In];
   for (int i = 0; i < In; ++i)
     for (int j = 0; j < In; ++j) {
       const Index y = corner.y + i * dilation[0], x = corner.x + j * dilation[1];
       const bool inside = y >= 0 && y < map.height && x >= 0 && x < map.width;
-      pixels[i][j] = inside ? map.at(corner.image, y, x) : zeros;
+      pixels[i][j] = inside ? map.at<T>(corner.image, y, x) : zeros;
     }
   for_each_vector(map.channels, [&](Index c, int count) AGRIKERN_LAMBDA {
     transform_2d<In, Out, Transform>(
@@ -212,9 +212,9 @@ AGRIKERN_INLINE void transform_patch(const Map& map, Tile corner, Pair dilation,
   });
 }
 
-template <class F, class Put>
+template <class F, class T, class Put>
 AGRIKERN_INLINE void transform_input(const Map& x, Tile tile, const Geometry& geometry,
-                                     const float* zeros, Put&& put) {
+                                     const T* zeros, Put&& put) {
   const Tile corner{tile.image, F::first_input(tile.y, geometry.padding[0]),
                     F::first_input(tile.x, geometry.padding[1])};
   transform_patch<F::kInputs, F::kPoints, F::input>(x, corner, geometry.dilation, zeros, put);

@@ -17,6 +17,7 @@ from agrikern.runtime.op import OPS
 from agrikern.testing import verify
 from agrikern.testing.catalog import select
 from tests.offline.cuda_host import SANITIZE
+from tests.ops.test_conv import check_bfloat16
 from tests.ops.test_properties import between_nans, quick, widths
 from tests.ops.test_properties import check as check_drawn
 from tests.support import ROOT
@@ -77,3 +78,12 @@ def test_drawn_cases(op, data, channels):
     native.release_scratch()
     with TARGET.active():
         check_drawn(op, data.draw, channels, between_nans, torch.float32)
+
+
+@quick(60)
+@given(st.data())
+def test_bfloat16_convs_with_the_dot_product(data):
+    native.release_scratch()
+    with TARGET.active():
+        assert native.library().has_dot()
+        check_bfloat16(data.draw)

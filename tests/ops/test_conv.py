@@ -5,9 +5,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from agrikern.ops import Source, conv_bn_act, pack_filter
-from agrikern.ops.conv import cpu
+from agrikern.ops.conv import cpu, reference
 from agrikern.runtime import native
-from tests.support import channels_last, error
+from tests.support import channels_last, error, kernels_run
 
 sizes = st.tuples(st.integers(1, 21), st.integers(1, 21))
 widths = st.sampled_from([1, 3, 7, 15, 16, 17, 33, 64, 70, 130])
@@ -132,3 +132,30 @@ def test_depthwise_on_any_shape(size, channels, taps, stride, level):
             padding=taps // 2,
             groups=channels,
         )
+
+
+def check_bfloat16(draw):
+    """Each output is the exact sum, rounded once. Sources are slices at odd and even offsets."""
+    kernel, size = draw(st.sampled_from([1, 1, 2, 3])), draw(pairs(3, 12))
+    sources = []
+    for upsample in draw(st.lists(st.booleans(), min_size=1, max_size=3)) if kernel == 1 else [0]:
+        channels = draw(st.sampled_from([2, 6, 16, 34, 70, 3]))
+        before, after = draw(st.sampled_from([(0, 0), (2, 4), (1, 1), (0, 1)]))
+        shape = (2, before + channels + after, *(n if upsample else 2 * n for n in size))
+        x = channels_last(torch.full(shape, torch.nan, dtype=torch.bfloat16))
+        sources.append(Source(x[:, before : before + channels].normal_(), bool(upsample)))
+    joined = reference.join(sources).double()
+    weight = torch.randn(draw(widths), joined.shape[1], kernel, kernel).bfloat16()
+    options = {"stride": draw(st.integers(1, 2)), "padding": 1} if kernel > 1 else {}
+    with kernels_run() as ran:
+        y = conv_bn_act(sources, pack_filter(weight) if draw(st.booleans()) else weight, **options)
+    expected = F.conv2d(joined, weight.double(), **options)
+    assert ("conv" in ran) != native.library().has_amx
+    torch.testing.assert_close(y.double(), expected, rtol=2**-8, atol=1e-3)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.data(), st.sampled_from(native.levels()))
+def test_bfloat16(data, level):
+    with native.use_level(level):
+        check_bfloat16(data.draw)

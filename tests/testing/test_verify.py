@@ -37,7 +37,6 @@ def outcome_of(name, mode):
         ("forward", lambda y: y.index_fill(1, torch.tensor([3]), torch.nan), "output 0"),
         ("backward", lambda r: (r[0] * 1.0001, r[1]), "gradient of input 0"),
         ("backward", lambda r: (r[0], r[1].flip(0)), "gradient of bn.weight"),
-        ("statistics", lambda s: s[[0, 1, 1]], "bn.running_var"),
     ],
 )
 def test_wrong_kernel_fails(monkeypatch, function, spoil, named):
@@ -46,6 +45,19 @@ def test_wrong_kernel_fails(monkeypatch, function, spoil, named):
     outcome = outcome_of("op/norm_act/relu-17", "training")
     assert outcome.status == "failed"
     assert outcome.detail.startswith(named)
+
+
+def test_wrong_running_statistics_fail(monkeypatch):
+    def spoiled(z, tracking):
+        statistics = right(z, tracking)
+        tracking.var.mul_(1.0001)
+        return statistics
+
+    right = norm_cpu.statistics
+    monkeypatch.setattr(norm_cpu, "statistics", spoiled)
+    outcome = outcome_of("op/norm_act/relu-17", "training")
+    assert outcome.status == "failed"
+    assert outcome.detail.startswith("bn.running_var")
 
 
 def test_kernel_that_raises_fails(monkeypatch):

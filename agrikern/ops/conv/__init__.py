@@ -110,11 +110,7 @@ def convolve(
     kernels = OP.kernels(sources[0].tensor, sources, filter_, geometry)
 
     if needs_graph(*tensors) or (norm and norm.uses_batch_statistics):
-        if kernels:
-            maps, upsampled, _ = zip(*sources, strict=True)
-            y = _Conv.apply(kernels, geometry, upsampled, weight, bias, *maps)
-        else:
-            y = reference.conv(sources, weight, bias, geometry)
+        y = differentiable(kernels, sources, weight, bias, geometry)
         if norm or activation.kind != "none" or residual is not None:
             y = normalize(y, norm, activation, residual)
         return in_layout(y, keep_layout)
@@ -133,6 +129,20 @@ def convolve(
         )
         y = apply_gate(y, gate)
     return in_layout(y, keep_layout)
+
+
+def differentiable(
+    kernels: ModuleType | None,
+    sources: Sequence[Source],
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+) -> Tensor:
+    """The conv alone, with gradients, of sources that were checked and have no scales."""
+    if kernels is None:
+        return reference.conv(sources, weight, bias, geometry)
+    maps, upsampled, _ = zip(*sources, strict=True)
+    return _Conv.apply(kernels, geometry, upsampled, weight, bias, *maps)
 
 
 def pack_filter(weight: Tensor, groups: int = 1) -> Filter:

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -5,40 +6,52 @@ from torch import Tensor
 
 from agrikern.ops.conv.arguments import Filter, Geometry, Source, output_shape
 from agrikern.ops.conv.gradients import pytorch_gradients
+from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
-from agrikern.runtime.maps import new_map
-from agrikern.runtime.native import dense, view
+from agrikern.runtime.maps import new_map, widened
+from agrikern.runtime.native import dense, fresh_view, view
 
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
-NO_EPILOGUE = EpilogueArgs(Epilogue(), 0).fields
+NO_EPILOGUE = EpilogueArgs(Epilogue(), 0)
+Shape = tuple[int, ...]
 
 
 def refusal(
     x: Tensor, sources: Sequence[Source], filter_: Filter, geometry: Geometry
 ) -> str | None:
-    if x.dtype is not torch.float32:
-        return f"oneDNN runs {x.dtype} convs"
+    if x.dtype is torch.bfloat16 and native.library().has_amx:
+        return "oneDNN runs bfloat16 convs on AMX"
     if geometry.groups > 1:
         return "oneDNN runs grouped convs"
     return "empty source" if any(not source.tensor.numel() for source in sources) else None
 
 
-def _filter(weight: Tensor, flipped: bool = False) -> tuple[int, ...]:
+def _filter(weight: Tensor) -> tuple[int, ...]:
     """The Filter of kernels.h."""
-    return (native.address(weight), *weight.shape, *weight.stride(), flipped)
+    return (native.address(weight), *weight.shape, *weight.stride(), False)
+
+
+def _turned_filter(weight: Tensor) -> tuple[int, ...]:
+    """With its input and output channels swapped, and its taps reversed."""
+    (outputs, inputs, *kernel), (output, input_, *taps) = weight.shape, weight.stride()
+    return (native.address(weight), inputs, outputs, *kernel, input_, output, *taps, True)
 
 
 def pack(weight: Tensor) -> Filter:
-    packed = weight.new_empty(native.library().packed_size(_filter(weight)))
-    native.call("pack_filter", _filter(weight), native.address(packed))
+    wide = widened(weight)
+    arguments = _filter(wide), native.DTYPES.index(weight.dtype)
+    packed = wide.new_empty(native.library().packed_size(*arguments))
+    native.call("pack_filter", *arguments, native.address(packed))
     return Filter(weight, packed, native.level())
 
 
-def prefers_winograd(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -> bool:
-    """Compares multiplies, counting each transform as so many channels more."""
-    out_channels, in_channels, *kernel = weight.shape
+@functools.lru_cache(maxsize=256)
+def prefers_winograd(weight: Shape, geometry: Geometry, shape: Shape, dot: bool = False) -> bool:
+    """Compares multiplies, counting each transform as so many channels more. With `dot`, the direct
+    conv does two at once."""
+    out_channels, in_channels, *kernel = weight
     points = {(1, 1): 36, (2, 2): 81}.get(geometry.stride)
     if kernel != [3, 3] or points is None:
         return False
@@ -49,7 +62,11 @@ def prefers_winograd(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -
     # A transform works on whole vectors, however few the channels.
     per_point = in_channels * out_channels + 10 * (max(in_channels, 16) + max(out_channels, 16))
     winograd = points * tiles * per_point + 200 * in_channels * out_channels
-    return winograd < 9 * batch * height * width * in_channels * out_channels
+    return winograd * (2 if dot else 1) < 9 * batch * height * width * in_channels * out_channels
+
+
+def _has_dot(x: Tensor) -> bool:
+    return x.dtype is torch.bfloat16 and native.library().has_dot()
 
 
 def bind(
@@ -62,32 +79,26 @@ def bind(
 ) -> native.Bound:
     """`gains` has one value per output pixel, which scales it before the residual is added."""
     weight, packed, level, _ = filter_
-    shape, fields = output_shape(sources, weight, geometry), _filter(weight)
+    shape, dtype, dot = output_shape(sources, weight, geometry), weight.dtype, _has_dot(weight)
     args = EpilogueArgs(epilogue, shape[1], dense(gains, shape[0] * shape[2] * shape[3]))
-    panels = 0
     if packed is not None and level == native.level():
-        panels = dense(packed, native.library().packed_size(fields))
-    options = (
-        fields,
-        panels,
-        geometry[:3],
-        WINOGRAD if prefers_winograd(weight, geometry, shape) else DIRECT,
-    )
-    layouts = [(view(source.tensor)[1:], source.upsample) for source in sources]
-    residual_layout = view(residual)[1:]
+        fields = (0, *weight.shape, *weight.stride(), False)
+        panels = dense(packed, native.library().packed_size(fields, native.DTYPES.index(dtype)))
+    else:
+        fields, panels = _filter(weight := widened(weight)), 0
+    algorithm = WINOGRAD if prefers_winograd(weight.shape, geometry, shape, dot) else DIRECT
+    options = fields, panels, geometry[:3], algorithm
+    layouts = [(view(source.tensor, dtype)[1:], source.upsample) for source in sources]
+    residual_layout = view(residual, dtype)[1:]
 
-    def run(maps: Sequence[Tensor], residual: Tensor | None) -> Tensor:
-        out = new_map(filter_.weight, shape)
+    # `_kept` keeps alive what `options` points to.
+    def run(
+        maps: Sequence[Tensor], residual: Tensor | None, _kept: object = (weight, packed)
+    ) -> Tensor:
+        out = new_map(maps[0], shape)
         inputs = [((x.data_ptr(), *rest), up) for x, (rest, up) in zip(maps, layouts, strict=True)]
         added = (0 if residual is None else residual.data_ptr(), *residual_layout)
-        native.call(
-            "conv_forward",
-            inputs,
-            *options,
-            args.fields,
-            added,
-            (out.data_ptr(), 0, *shape, shape[1]),
-        )
+        native.call("conv_forward", inputs, *options, args.fields, added, fresh_view(out))
         return out
 
     return run
@@ -109,35 +120,36 @@ def forward(
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, of_x: bool, of_weight: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    winograd = prefers_winograd(weight, geometry, grad.shape)
-    grad_x = _input_gradient(grad, x, weight, geometry, winograd) if of_x else None
-    if of_x and grad_x is None:
+    """The kernels are fp32. Autograd rounds their results to the dtype of bf16 inputs."""
+    if x.dtype is not torch.float32:
+        if _has_dot(x):
+            return pytorch_gradients(grad, x, weight, geometry, of_x, of_weight)
+        grad, x, weight = (channels_last(widened(grad)), channels_last(widened(x)), widened(weight))
+    grad_x, grad_weight, grad_view, shape = None, None, view(grad), weight.shape
+    winograd = prefers_winograd(shape, geometry, grad.shape)
+    if of_x and (plan := _input_gradient(shape, geometry, x.shape, winograd)):
+        grad_x = new_map(x)
+        inputs = [(grad_view, False)], _turned_filter(weight), 0, *plan
+        native.call("conv_forward", *inputs, NO_EPILOGUE.fields, native.NO_MAP, fresh_view(grad_x))
+    elif of_x:
         grad_x, _ = pytorch_gradients(grad, x, weight, geometry, True, False)
-    if not of_weight:
-        return grad_x, None
-    grad_weight = weight.new_empty(weight.shape) if winograd else new_map(weight)
-    inputs = view(grad), view(x), geometry[:3], weight.shape[2:], winograd
-    native.call("conv_weight_gradient", *inputs, native.address(grad_weight))
+    if of_weight:
+        grad_weight = weight.new_empty(shape) if winograd else new_map(weight)
+        options = geometry[:3], shape[2:], winograd
+        native.call("conv_weight_gradient", grad_view, view(x), *options, grad_weight.data_ptr())
     return grad_x, grad_weight
 
 
+@functools.lru_cache(maxsize=256)
 def _input_gradient(
-    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, winograd: bool
-) -> Tensor | None:
-    """A conv of the output's gradient with the filter turned about, where a kernel covers it."""
-    turned = weight.transpose(0, 1)
+    weight: Shape, geometry: Geometry, x: Shape, winograd: bool
+) -> tuple[object, int] | None:
+    """The geometry and algorithm of a conv with the turned filter, where a kernel covers it."""
     (pad_y, pad_x), (step_y, step_x) = geometry.padding, geometry.dilation
-    padding = step_y * (weight.shape[2] - 1) - pad_y, step_x * (weight.shape[3] - 1) - pad_x
-    full = geometry._replace(padding=padding)
+    padding = step_y * (weight[2] - 1) - pad_y, step_x * (weight[3] - 1) - pad_x
+    full, turned = geometry._replace(padding=padding), (weight[1], weight[0], *weight[2:])
     if geometry.stride == (1, 1) and min(padding) >= 0:
-        algorithm = WINOGRAD if prefers_winograd(turned, full, x.shape) else DIRECT
-    elif (
-        winograd and geometry.stride == (2, 2) and padding == geometry.dilation in ((1, 1), (3, 3))
-    ):
-        algorithm = TRANSPOSED_WINOGRAD
-    else:
-        return None
-    out = new_map(x)
-    inputs = [(view(grad), False)], _filter(turned, flipped=True), 0, full[:3], algorithm
-    native.call("conv_forward", *inputs, NO_EPILOGUE, native.NO_MAP, view(out))
-    return out
+        return full[:3], WINOGRAD if prefers_winograd(turned, full, x) else DIRECT
+    if winograd and geometry.stride == (2, 2) and padding == geometry.dilation in ((1, 1), (3, 3)):
+        return full[:3], TRANSPOSED_WINOGRAD
+    return None

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from agrikern.ops.activation import Activation
 from agrikern.ops.autograd import only_needed
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
-from agrikern.ops.norm import Epilogue, Norm, check_norm
+from agrikern.ops.norm import UNTRACKED, Epilogue, Norm, check_norm
 from agrikern.ops.norm_act import reference
 from agrikern.ops.rebuild import hold, is_rebuilding, offer
 from agrikern.runtime.backend import needs_graph, needs_reference
@@ -50,15 +50,28 @@ def normalize(
 
     z = channels_last(x)
     residual = None if residual is None else channels_last(residual)
-    epilogue, from_batch = prepare(kernels, z, norm, activation)
-    if not inference:
-        y = _BatchNormAct.apply(z, residual, kernels, from_batch, *epilogue)
-        if residual is None and is_rebuilding():
-            kept = hold(z)
-            offer(y, lambda: kernels.forward(z := kept(), epilogue, None, new_map(z)))
+    if inference:
+        y = kernels.forward(z, prepare(kernels, z, norm, activation)[0], residual, new_map(z))
     else:
-        y = kernels.forward(z, epilogue, residual, new_map(z))
+        y = train(kernels, z, norm, activation, residual)
     return in_layout(y, is_channels_last(x))
+
+
+def train(
+    kernels: ModuleType,
+    z: Tensor,
+    norm: Norm | None,
+    activation: Activation,
+    residual: Tensor | None,
+) -> Tensor:
+    """`normalize` with gradients, of channels-last maps."""
+    epilogue, from_batch = prepare(kernels, z, norm, activation)
+    plan = kernels, epilogue, from_batch
+    y = _BatchNormAct.apply(z, residual, epilogue.weight, epilogue.bias, plan)
+    if residual is None and is_rebuilding():
+        kept = hold(z)
+        offer(y, lambda: kernels.forward(z := kept(), epilogue, None, new_map(z)))
+    return y
 
 
 def prepare(
@@ -69,7 +82,10 @@ def prepare(
         return Epilogue(activation=activation), False
     if not norm.uses_batch_statistics:
         return norm.epilogue(activation), False
-    mean, var = kernels.tracked_statistics(z.detach(), norm)
+    tracking = norm.tracking()
+    mean, var, unbiased_var = kernels.statistics(z.detach(), tracking).unbind()
+    if tracking is UNTRACKED:
+        norm.track(mean, unbiased_var)
     return Epilogue(mean, var, norm.weight, norm.bias, norm.eps, activation), True
 
 
@@ -79,20 +95,20 @@ class _BatchNormAct(torch.autograd.Function):
         ctx: Any,
         z: Tensor,
         residual: Tensor | None,
-        kernels: ModuleType,
-        from_batch: bool,
-        *fields: Any,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        plan: tuple[ModuleType, Epilogue, bool],
     ) -> Tensor:
-        epilogue = Epilogue(*fields)
-        ctx.save_for_backward(z, *epilogue.tensors)
-        ctx.kernels, ctx.from_batch, ctx.scalars = kernels, from_batch, fields[4:]
+        kernels, epilogue, from_batch = ctx.plan = plan
+        # A batch's own statistics are out of the caller's reach, so they need no check for changes.
+        ctx.save_for_backward(z, weight, bias, *(() if from_batch else epilogue[:2]))
         return kernels.forward(z, epilogue, residual, new_map(z))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        z, *tensors = ctx.saved_tensors
-        epilogue, grad = Epilogue(*tensors, *ctx.scalars), channels_last(grad)
-        grad_z, (grad_weight, grad_bias) = ctx.kernels.backward(grad, z, epilogue, ctx.from_batch)
-        grads = grad_z, grad, None, None, None, None, grad_weight, grad_bias
-        return only_needed(ctx, grads)
+        (z, weight, bias, *running), (kernels, epilogue, from_batch) = ctx.saved_tensors, ctx.plan
+        (mean, var), grad = running or epilogue[:2], channels_last(grad)
+        epilogue = Epilogue(mean, var, weight, bias, epilogue.eps, epilogue.activation)
+        grad_z, sums = kernels.backward(grad, z, epilogue, from_batch)
+        return only_needed(ctx, (grad_z, grad, *sums.unbind()))

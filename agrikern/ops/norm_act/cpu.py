@@ -1,10 +1,10 @@
 import torch
 from torch import Tensor
 
-from agrikern.ops.norm import Epilogue, Norm
+from agrikern.ops.norm import UNTRACKED, Epilogue, Tracking
 from agrikern.runtime import native
 from agrikern.runtime.maps import new_map
-from agrikern.runtime.native import dense, view
+from agrikern.runtime.native import dense, fresh_view, view
 
 
 class EpilogueArgs:
@@ -25,18 +25,13 @@ class EpilogueArgs:
         )
 
 
-def statistics(z: Tensor) -> Tensor:
+def statistics(z: Tensor, tracking: Tracking = UNTRACKED) -> Tensor:
     """[3, C]: the mean, and the biased and unbiased variances."""
-    out = z.new_empty((3, z.shape[1]), dtype=torch.float32)
-    native.call("batch_statistics", view(z, z.dtype), dense(out, out.numel()))
+    (mean, var, batches, momentum), channels = tracking, z.shape[1]
+    out = native.new_floats(3, channels)
+    state = dense(mean, channels), dense(var, channels), dense(batches, 1, torch.int64), momentum
+    native.call("batch_statistics", view(z, z.dtype), out.data_ptr(), state)
     return out
-
-
-def tracked_statistics(z: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance. Updates the norm's running statistics."""
-    mean, var, unbiased_var = statistics(z)
-    norm.track(mean, unbiased_var)
-    return mean, var
 
 
 def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
@@ -52,7 +47,7 @@ def backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradient of z, and [2, C] with those of the weight and the bias."""
     grad_z, args, dtype = new_map(z), EpilogueArgs(epilogue, z.shape[1]), z.dtype
-    sums = z.new_empty((2, z.shape[1]), dtype=torch.float32)
+    sums = native.new_floats(2, z.shape[1])
     inputs = view(grad, dtype), view(z, dtype), args.fields, from_batch, gated
-    native.call("norm_act_backward", *inputs, view(grad_z, dtype), dense(sums, sums.numel()))
+    native.call("norm_act_backward", *inputs, fresh_view(grad_z), sums.data_ptr())
     return grad_z, sums

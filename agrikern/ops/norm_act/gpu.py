@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from agrikern.ops.norm import Epilogue, Norm
+from agrikern.ops.norm import UNTRACKED, Epilogue, Tracking
 from agrikern.ops.triton_common import (
     activation_gradient,
     block_range,
@@ -170,7 +170,7 @@ def _work(shape: torch.Size) -> _Work:
     return _Work(pixels, channels, blocks, grid, span, (ceil_div(pixels, span), grid[1]))
 
 
-def statistics(z: Tensor, tracking: tuple[object, ...] = (None, None, None, 0.0)) -> Tensor:
+def statistics(z: Tensor, tracking: Tracking = UNTRACKED) -> Tensor:
     work = _work(z.shape)
     partial, out = work.new_partial(z), z.new_empty((3, work.channels), dtype=torch.float32)
     sizes = work.pixels, work.span, work.channels
@@ -178,18 +178,6 @@ def statistics(z: Tensor, tracking: tuple[object, ...] = (None, None, None, 0.0)
     grid = (ceil_div(work.channels, MERGE.channels),)
     launch(merge_statistics_kernel, grid, z, partial, out, *tracking, *sizes, *MERGE)
     return out
-
-
-def tracked_statistics(z: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """A module's usual state is updated by the same launch."""
-    state = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    is_usual = all(x is not None and x.is_contiguous() and x.device == z.device for x in state)
-    if norm.training and is_usual and norm.momentum is not None:
-        mean, var, _ = statistics(z, (*state, float(norm.momentum)))
-    else:
-        mean, var, unbiased_var = statistics(z)
-        norm.track(mean, unbiased_var)
-    return mean, var
 
 
 def bind(epilogue: Epilogue) -> Callable[[Tensor, Tensor | None, Tensor], Tensor]:
