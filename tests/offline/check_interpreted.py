@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from triton.runtime import interpreter
 from triton.runtime.interpreter import interpreter_builder
 
 import agrikern
@@ -24,6 +25,25 @@ CASES = [
     if not case.name.startswith("op/conv/") or len(case.shapes[0]) > 1 or "bias" in case.name
 ]
 DTYPES = (torch.float32, torch.float16)
+
+
+@pytest.fixture(autouse=True)
+def _patch_the_language_once_per_launch(monkeypatch):
+    """The interpreter does it again for each call of a device function: a third of its time."""
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once(function):
+        if function.__module__ in modules:
+            return None
+        modules.add(function.__module__)
+        return patch(function)
+
+    def fresh_launch(*args, **kwargs):
+        modules.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
 
 
 @pytest.mark.parametrize(
