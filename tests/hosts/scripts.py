@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from tests.hosts.offline import run_offline
 
 COUNTED = """
@@ -25,10 +27,17 @@ class Host:
     data: Path
     size: int = 64
     batch: int = 8
+    ota: bool = True  # YOLOv7's default loss
 
     @property
     def is_v7(self):
         return (self.checkout / "cfg/training").is_dir()
+
+    def write_hyp(self):
+        name = "data/hyp.scratch.p5.yaml" if self.is_v7 else "data/hyps/hyp.scratch-low.yaml"
+        hyp, path = yaml.safe_load((self.checkout / name).read_text()), self.folder / "hyp.yaml"
+        path.write_text(yaml.safe_dump(hyp | ({"loss_ota": int(self.ota)} if self.is_v7 else {})))
+        return path
 
     def arguments(self, job, name, config=None):
         weights = self.folder / "plain/weights/last.pt"
@@ -38,8 +47,7 @@ class Host:
             config = config or (
                 "cfg/training/yolov7-tiny.yaml" if self.is_v7 else "models/yolov5n.yaml"
             )
-            hyp = "data/hyp.scratch.p5.yaml" if self.is_v7 else "data/hyps/hyp.scratch-low.yaml"
-            model = ["--weights", "", "--cfg", self.checkout / config, "--hyp", self.checkout / hyp]
+            model = ["--weights", "", "--cfg", self.checkout / config, "--hyp", self.write_hyp()]
             own = ["--cache-images"] if self.is_v7 else ["--cache", "ram", "--noplots"]
             run = [
                 "--data",

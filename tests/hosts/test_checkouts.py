@@ -17,7 +17,10 @@ from tests.orchard import write_dataset
 def host(request, tmp_path):
     if request.param not in os.environ:
         pytest.skip(f"needs a checkout in {request.param}")
-    return Host(Path(os.environ[request.param]), tmp_path, write_dataset(tmp_path / "data"))
+    # OTA matches by prediction, so on so few boxes one rounding can move the next loss by 3%.
+    return Host(
+        Path(os.environ[request.param]), tmp_path, write_dataset(tmp_path / "data"), ota=False
+    )
 
 
 def test_scripts_run_unedited(host):
