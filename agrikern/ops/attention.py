@@ -34,28 +34,28 @@ def self_attention(
     """Of maps [B, heads · depth, H, W]. The result is channels-last."""
     batch, channels, height, width = v.shape
     depth = channels // heads
-    # [B, H, W, heads, depth]
-    q, k, v = (x.permute(0, 2, 3, 1).unflatten(3, (heads, depth)) for x in (q, k, v))
+    # [B, heads, H, W, depth], so that each concatenation writes the order that attention reads.
+    q, k, v = (x.unflatten(1, (heads, depth)).permute(0, 1, 3, 4, 2) for x in (q, k, v))
     queries, keys = [q], [k]
     if isinstance(position, Relative):
-        for axis, table in enumerate(position, 1):
-            index = torch.arange(q.shape[axis], device=q.device)
+        for axis, table in enumerate(position):
+            index = torch.arange(q.shape[2 + axis], device=q.device)
             offsets, reach = index - index[:, None], table.shape[0] // 2
             near = F.embedding(offsets.clamp(-reach, reach) + reach, table).to(q.dtype)
-            queries.append(torch.einsum(f"byxhd,{'yx'[axis - 1]}jd->byxhj", q, near))
-            one_hot = (offsets == 0).to(q.dtype)[:, None]
-            keys.append((one_hot[:, None] if axis == 1 else one_hot).expand_as(queries[-1]))
+            queries.append(torch.einsum(f"bhyxd,{'yx'[axis]}jd->bhyxj", q, near))
+            one_hot = (offsets == 0).to(q.dtype)
+            keys.append((one_hot if axis else one_hot[:, None]).expand_as(queries[-1]))
     elif position is not None:
         queries.append(
-            (position.rows + position.columns).permute(0, 3, 4, 1, 2).to(q.dtype).expand_as(q)
+            (position.rows + position.columns).permute(0, 1, 3, 4, 2).to(q.dtype).expand_as(q)
         )
         keys.append(q)
     if position is not None:  # the fused kernels want one depth for all three, a multiple of 8
         used = sum([part.shape[4] for part in queries])
-        padding = [q.new_zeros((batch, height, width, heads, (used + 7) // 8 * 8 - used))]
+        padding = [q.new_zeros((batch, heads, height, width, (used + 7) // 8 * 8 - used))]
         q, k = torch.cat(queries + padding, 4), torch.cat(keys + padding, 4)
         v = F.pad(v, (0, q.shape[4] - depth))
-    q, k, v = (x.flatten(1, 2).transpose(1, 2).contiguous() for x in (q, k, v))
+    q, k, v = (x.flatten(2, 3).contiguous() for x in (q, k, v))
     out = F.scaled_dot_product_attention(q, k, v, scale=scale)[..., :depth]
     return (
         out.transpose(1, 2).reshape(batch, height, width, channels).contiguous().permute(0, 3, 1, 2)

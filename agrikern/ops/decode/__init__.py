@@ -7,7 +7,7 @@ from torch import Tensor
 from agrikern.ops.decode import reference
 from agrikern.ops.layout import channels_last
 from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import check_map, check_tensor
+from agrikern.runtime.maps import check_map, check_tensor, with_huge_pages
 from agrikern.runtime.op import FLOATING, Op
 
 OP = Op("decode")
@@ -35,8 +35,8 @@ def decode_boxes(
     batch, count = maps[0].shape[0], anchors.shape[1]
     fields = maps[0].shape[1] // count
     sizes = [count * x.shape[2] * x.shape[3] for x in maps]
-    rows = maps[0].new_empty((batch, sum(sizes), fields))
-    logits = [x.new_empty((batch, count, *x.shape[2:], fields)) for x in maps]
+    rows = with_huge_pages(maps[0].new_empty((batch, sum(sizes), fields)))
+    logits = [with_huge_pages(x.new_empty((batch, count, *x.shape[2:], fields))) for x in maps]
     for level, part in enumerate(rows.split(sizes, 1)):
         x = channels_last(maps[level])
         kernels.forward(x, anchors[level].contiguous(), strides[level], logits[level], part)
