@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# From source to results on a machine with an NVIDIA GPU, with no network, in under 9 minutes.
+# From source to results on a machine with an NVIDIA GPU, with no network. It takes at most
+# 8 minutes after the build, which is about 100 s on two cores and spreads over all.
 #
 #   bench/gpu.sh [build] [verify] [tests] [ops] [layers] [models] [sanitize]
 #
@@ -47,12 +48,15 @@ sanitize() {
 export -f verify
 export python target out
 
-# The limits add up to 510 s.
+# The limits after the build add up to 460 s. Every part needs the build, so that is not cut short.
 for name in ${*:-build verify tests ops layers models}; do
   case $name in
-    build) part build 50 "$python" setup.py --quiet build_ext --inplace ;;
+    build) part build 0 "$python" setup.py --quiet build_ext --inplace ;;
     verify) OMP_NUM_THREADS=1 part verify 150 bash -c verify ;;
-    tests) part tests 60 "$python" -m pytest -q -m gpu tests/ops tests/layers ;;
+    tests)
+      mapfile -t files < <(grep -rl --include 'test_*.py' mark.gpu tests) # others need extras
+      part tests 60 "$python" -m pytest -q -m gpu "${files[@]}"
+      ;;
     ops) bench ops 60 op/ ;;
     layers) bench layers 70 layer/ ;;
     models) bench models 120 model/ --batch-size 16 ;;
