@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From source to results on a machine with an NVIDIA GPU, with no network. It takes at most
-# 8 minutes after the build, which is about 100 s on two cores and spreads over all.
+# 8 minutes after the build, which is about two minutes on two cores and spreads over all.
 #
 #   bench/gpu.sh [build] [verify] [tests] [ops] [layers] [models] [sanitize]
 #
