@@ -10,9 +10,9 @@ from tests.support import run_python
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-def run_checks(name, *options, **environment):
+def run_checks(name, **environment):
     printed = run_python(
-        "-m", "pytest", "-q", "--capture=sys", f"tests/offline/{name}.py", *options, **environment
+        "-m", "pytest", "-q", "--capture=sys", f"tests/offline/{name}.py", **environment
     )
     assert " passed" in printed.splitlines()[-1]
 

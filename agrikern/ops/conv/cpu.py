@@ -10,12 +10,12 @@ from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
+from agrikern.runtime.case import Shape
 from agrikern.runtime.maps import new_map, widened
 from agrikern.runtime.native import dense, fresh_view, view
 
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
-NO_EPILOGUE = EpilogueArgs(Epilogue(), 0)
-Shape = tuple[int, ...]
+NO_EPILOGUE = EpilogueArgs(Epilogue(), 0).fields
 
 
 def refusal(
@@ -124,13 +124,13 @@ def backward(
     if x.dtype is not torch.float32:
         if _has_dot(x):
             return pytorch_gradients(grad, x, weight, geometry, of_x, of_weight)
-        grad, x, weight = (channels_last(widened(grad)), channels_last(widened(x)), widened(weight))
+        grad, x, weight = channels_last(widened(grad)), channels_last(widened(x)), widened(weight)
     grad_x, grad_weight, grad_view, shape = None, None, view(grad), weight.shape
     winograd = prefers_winograd(shape, geometry, grad.shape)
     if of_x and (plan := _input_gradient(shape, geometry, x.shape, winograd)):
         grad_x = new_map(x)
         inputs = [(grad_view, False)], _turned_filter(weight), 0, *plan
-        native.call("conv_forward", *inputs, NO_EPILOGUE.fields, native.NO_MAP, fresh_view(grad_x))
+        native.call("conv_forward", *inputs, NO_EPILOGUE, native.NO_MAP, fresh_view(grad_x))
     elif of_x:
         grad_x, _ = pytorch_gradients(grad, x, weight, geometry, True, False)
     if of_weight:
