@@ -16,7 +16,7 @@ import typer
 import agrikern
 from agrikern.cli.bench import print_measurements
 from agrikern.cli.output import JsonPath, print_table, with_progress, write_json
-from agrikern.runtime.parity import Setting
+from agrikern.parity.rule import Setting
 from agrikern.testing.catalog import select
 from agrikern.timing.bench import Options, measure
 from agrikern.timing.contenders import PYTORCH

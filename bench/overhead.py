@@ -15,8 +15,9 @@ import typer
 
 from agrikern import layers
 from agrikern.cli.output import JsonPath, print_table, write_json
-from agrikern.runtime import backend, cuda_launch, first_use
-from agrikern.runtime.parity import Setting
+from agrikern.parity import first_use
+from agrikern.parity.rule import Setting
+from agrikern.runtime import backend, cuda_launch
 from agrikern.timing import clock
 from agrikern.timing.contenders import Workload
 

@@ -10,7 +10,7 @@ import typer
 
 import agrikern
 from agrikern.cli.output import JsonPath, write_json
-from agrikern.runtime.parity import Setting
+from agrikern.parity.rule import Setting
 from agrikern.timing import clock
 from agrikern.timing.contenders import Workload
 from tests.swap.studies import Codebook

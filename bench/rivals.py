@@ -17,7 +17,7 @@ import typer
 
 from agrikern.cli.bench import print_measurements
 from agrikern.cli.output import Filters, JsonPath, write_json
-from agrikern.runtime.parity import Setting
+from agrikern.parity.rule import Setting
 from agrikern.testing.catalog import is_model, select
 from agrikern.testing.models import OUTPUT_LIMIT
 from agrikern.timing.bench import Options, measure

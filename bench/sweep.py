@@ -15,8 +15,8 @@ import typer
 import agrikern
 from agrikern.cli.bench import print_measurements
 from agrikern.cli.output import JsonPath, with_progress, write_json
-from agrikern.runtime.case import Case
-from agrikern.runtime.parity import Setting
+from agrikern.parity.case import Case
+from agrikern.parity.rule import Setting
 from agrikern.timing.bench import Options, measure
 
 # The model, the input's shape, the mode, and the threads if not all.

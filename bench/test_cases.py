@@ -9,7 +9,7 @@ import functools
 import pytest
 import torch
 
-from agrikern.runtime.parity import Setting
+from agrikern.parity.rule import Setting
 from agrikern.testing.catalog import is_model, select
 from agrikern.timing.bench import check_parity
 from agrikern.timing.contenders import OURS, PYTORCH, Workload

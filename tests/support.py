@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from agrikern.runtime import parity
-from agrikern.runtime.case import randomize
-from agrikern.runtime.op import record_choices
+from agrikern.ops.dispatch import record_choices
+from agrikern.parity import rule
+from agrikern.parity.case import randomize
 
 ROOT = Path(__file__).parent.parent
 
@@ -22,7 +22,7 @@ def randomized(module):
 
 def error(result, expected):
     """The largest norm-wise error over the tensors of two results."""
-    pairs = zip(parity.float_tensors(result), parity.float_tensors(expected), strict=True)
+    pairs = zip(rule.float_tensors(result), rule.float_tensors(expected), strict=True)
     with torch.no_grad():
         errors = [
             (a.double() - b.double()).norm() / b.double().norm().clamp(min=1e-30) for a, b in pairs

@@ -2,7 +2,18 @@ import ast
 
 from tests.support import ROOT
 
-ORDER = ["runtime", "ops", "layers", "swap", "models", "testing", "timing", "detect", "cli"]
+ORDER = [
+    "runtime",
+    "parity",
+    "ops",
+    "layers",
+    "swap",
+    "models",
+    "testing",
+    "timing",
+    "detect",
+    "cli",
+]
 
 
 def test_imports_go_one_way():

@@ -16,8 +16,8 @@ from agrikern.cli.output import (
     with_progress,
     write_json,
 )
+from agrikern.parity.rule import Setting
 from agrikern.runtime.machine import describe_machine
-from agrikern.runtime.parity import Setting
 from agrikern.testing.catalog import select
 from agrikern.timing.bench import Measurement, Options, measure
 

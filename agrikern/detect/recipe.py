@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from agrikern.detect.losses import ComputeLoss, ComputeLossOTA
 from agrikern.layers import IDetect
 from agrikern.models import Detector
-from agrikern.runtime.case import NORMS
+from agrikern.parity.case import NORMS
 
 NOMINAL_BATCH = 64
 MOMENTUM, WARM_MOMENTUM, WARM_BIAS_RATE = 0.937, 0.8, 0.1

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from agrikern import layers
 from agrikern.layers.fusion import Feature, Layer, Step, chain, fused
-from agrikern.runtime.case import PYRAMID, Case, Shape
+from agrikern.parity.case import PYRAMID, Case, Shape
 
 ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
 

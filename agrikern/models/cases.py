@@ -3,7 +3,7 @@
 from functools import partial
 
 from agrikern.models.catalog import create
-from agrikern.runtime.case import Case
+from agrikern.parity.case import Case
 
 TIMED = ("yolov5s", "yolov7", "yolov5s-obstacle", "yolov5s-leaf", "yolov5s-flower", "yolov7-wheat")
 CHECKED = (*TIMED, "yolov7-tiny")

@@ -1,1 +1,1 @@
-"""Backend choice, native loading, kernel launch and the checks that guard them."""
+"""Backend choice, native loading and kernel launch."""

@@ -12,8 +12,8 @@ from agrikern.layers.fusion import Feature, Refusal, Step
 from agrikern.layers.fusion.flow import is_observed
 from agrikern.layers.fusion.leaves import Child
 from agrikern.layers.fusion.wrapper import FLAG, binder_of, step_filter
+from agrikern.ops.dispatch import record_choices
 from agrikern.runtime.backend import setting
-from agrikern.runtime.op import record_choices
 from agrikern.swap import habits
 from agrikern.swap.attach import (
     check_model,

@@ -10,7 +10,7 @@ from agrikern.layers.fusion import Refusal, Step, chain
 from agrikern.layers.fusion.flow import is_observed
 from agrikern.layers.fusion.leaves import Child
 from agrikern.layers.fusion.wrapper import FLAG, can_fuse, run, step_filter
-from agrikern.runtime.op import FLOATING, is_recording
+from agrikern.ops.dispatch import FLOATING, is_recording
 from agrikern.swap.attach import accelerate, describe, is_torch_class, network_of
 from agrikern.swap.graphs import Graphs, can_replay
 

@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only, tree_structure
 
 from agrikern.layers.fusion import Binder, Feature, Refusal
-from agrikern.runtime import parity
+from agrikern.parity import rule
+from agrikern.parity.case import randomize
 from agrikern.runtime.backend import use_backend
-from agrikern.runtime.case import randomize
 from agrikern.swap.copies import in_double, stateless
 
 TOLERANCE = 1e-9
@@ -202,27 +202,27 @@ def _disagreement(
         x = _draw(kind, (2, 5 + 2 * seed, 9 - 3 * seed + seed // 2), generator)
         x = tree_map_only(Tensor, _with_ties if scale == 1 else partial(torch.mul, other=scale), x)
         for mode in ("inference", "training"):
-            setting = parity.Setting(dtype=torch.float64, mode=mode)
+            setting = rule.Setting(dtype=torch.float64, mode=mode)
             theirs, ours = (
                 _Runner(in_double(source), call).train(mode == "training")
                 for call in (method, fused)
             )
             with torch.no_grad():  # the first size empties any cache, and the second fills it
                 for other in (_draw(kind, (2, 13, 3), generator), x):
-                    outputs = parity.float_tensors(theirs(other))
+                    outputs = rule.float_tensors(theirs(other))
                     ours(other)
             upstream = [torch.randn(y.shape, generator=generator, device="cpu") for y in outputs]
             results = []
             for runner in (theirs, ours):
                 inputs = setting.inputs([x], channels_last=False)
                 results.append(
-                    parity.run(runner, inputs, setting, upstream if mode == "training" else None)
+                    rule.run(runner, inputs, setting, upstream if mode == "training" else None)
                 )
-                if not all(map(torch.equal, parity.float_tensors(inputs), parity.float_tensors(x))):
+                if not all(map(torch.equal, rule.float_tensors(inputs), rule.float_tensors(x))):
                     return "it changes its input in place"
             if tree_structure(theirs.result) != tree_structure(ours.result):
                 return "it returns something else"
-            for name, error in parity.errors(results[1], results[0]).items():
+            for name, error in rule.errors(results[1], results[0]).items():
                 if not error <= TOLERANCE:
                     return f"{name.replace('block.', '')} differs by {error:.1e} in {mode}"
     return None

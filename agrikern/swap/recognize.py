@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from agrikern.layers.fusion import Binder, Refusal, Step
 from agrikern.layers.fusion.flow import check_unobserved
 from agrikern.layers.fusion.wrapper import FLAG
-from agrikern.runtime.first_use import in_fresh_thread
+from agrikern.runtime.threads import in_fresh_thread
 from agrikern.swap.copies import SCALARS
 from agrikern.swap.matchers import PROBED, TRACED, loop
 

@@ -9,8 +9,8 @@ from agrikern.layers import cases as layer_cases
 from agrikern.models import cases as model_cases
 from agrikern.models import create, load
 from agrikern.models.catalog import is_checkpoint, is_yaml
-from agrikern.runtime.case import Case
-from agrikern.runtime.op import OPS
+from agrikern.ops.dispatch import OPS
+from agrikern.parity.case import Case
 
 
 def all_cases() -> list[Case]:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from agrikern.runtime import parity
+from agrikern.ops.dispatch import record_choices, unrecorded
+from agrikern.parity import rule
+from agrikern.parity.case import randomize
+from agrikern.parity.rule import Finding, Setting, Verdict
 from agrikern.runtime.backend import strict, use_backend
-from agrikern.runtime.case import randomize
-from agrikern.runtime.op import record_choices, unrecorded
-from agrikern.runtime.parity import Finding, Setting, Verdict
 from agrikern.swap import Frozen, accelerate, explain, freeze
 from agrikern.swap.attach import network_of
 
@@ -47,22 +47,22 @@ def _block_inputs(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> 
 
 
 def _whole_output(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> list[Finding]:
-    def outputs(module: nn.Module) -> parity.Results:
+    def outputs(module: nn.Module) -> rule.Results:
         with unrecorded():  # later calls take a shorter path
             for _ in range(2):
-                results = parity.run(
+                results = rule.run(
                     module, setting.inputs(inputs, channels_last=False), setting, None
                 )
         return {name: y for name, y in results.items() if name.startswith("output ")}
 
     twin = setting.module(model)
-    with parity.full_precision():
+    with rule.full_precision():
         with use_backend("reference"):
             reference = outputs(twin)
         return [
             Finding(f"the {kind} model's {name}", error, OUTPUT_LIMIT)
             for kind, module in (("accelerated", twin), ("frozen", freeze(twin)))
-            for name, error in parity.errors(outputs(module), reference).items()
+            for name, error in rule.errors(outputs(module), reference).items()
         ]
 
 
@@ -77,7 +77,7 @@ def check_blocks(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> V
             if not own_weights:
                 randomize(block, generator)
             label = f"{name or 'the model'} ({type(block).__name__})"
-            verdict = parity.check(block, given, setting)
+            verdict = rule.check(block, given, setting)
             findings += [f._replace(name=f"{label}: {f.name}") for f in verdict.findings]
         return findings
 
@@ -100,7 +100,7 @@ def assert_parity(model: nn.Module, example: Any, dtype: torch.dtype = torch.flo
         raise TypeError(
             "model must be the original, not a frozen one; its frozen form is checked too"
         )
-    if not (tensors := parity.float_tensors(example)):
+    if not (tensors := rule.float_tensors(example)):
         raise TypeError(f"example must be the model's input tensor, got {type(example).__name__}")
     device = next(model.parameters(), tensors[0]).device
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]), strict():

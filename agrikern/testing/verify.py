@@ -8,10 +8,11 @@ from typing import Literal
 
 import torch
 
-from agrikern.runtime import backend, native, parity
-from agrikern.runtime.case import Case
-from agrikern.runtime.op import GPU_DTYPES, record_choices
-from agrikern.runtime.parity import Mode, Setting
+from agrikern.ops.dispatch import GPU_DTYPES, record_choices
+from agrikern.parity import rule
+from agrikern.parity.case import Case
+from agrikern.parity.rule import Mode, Setting
+from agrikern.runtime import backend, native
 from agrikern.testing.catalog import is_model
 from agrikern.testing.models import check_blocks
 
@@ -90,10 +91,10 @@ def run(check: Check) -> Outcome:
             check.case.name, check.variant, status, detail, share, time.perf_counter() - start
         )
 
-    rule = check_blocks if is_model(check.case) else parity.check
+    judge = check_blocks if is_model(check.case) else rule.check
     try:
         with check.target.active(), record_choices() as choices:
-            verdict = rule(
+            verdict = judge(
                 *check.case.build(), Setting(check.target.device, check.dtype, check.mode)
             )
     except Exception as error:  # one broken kernel must not hide the state of the others

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from agrikern.runtime import parity
+from agrikern.ops.dispatch import record_choices
+from agrikern.parity import rule
+from agrikern.parity.case import Case
+from agrikern.parity.rule import Setting, Verdict
 from agrikern.runtime.backend import strict, use_backend
-from agrikern.runtime.case import Case
-from agrikern.runtime.op import record_choices
-from agrikern.runtime.parity import Setting, Verdict
 from agrikern.testing.catalog import is_model
 from agrikern.testing.models import check_blocks
 from agrikern.timing import clock
@@ -50,7 +50,7 @@ class Measurement:
 
 def check_parity(work: Workload) -> Verdict:
     if not work.is_model:
-        return parity.check(work.module, work.inputs, work.setting)
+        return rule.check(work.module, work.inputs, work.setting)
     corners = [image[:2, :, :PARITY_SIDE, :PARITY_SIDE] for image in work.inputs]
     return check_blocks(work.module, corners, work.setting)
 
@@ -65,9 +65,7 @@ def _floor(work: Workload) -> float:
         FlopCounterMode(display=False) as counter,
     ):
         outputs = module(*inputs)
-    moved = sum(
-        x.nbytes for x in parity.float_tensors((inputs, outputs, list(module.parameters())))
-    )
+    moved = sum(x.nbytes for x in rule.float_tensors((inputs, outputs, list(module.parameters()))))
     passes = (1, 1) if setting.mode == "inference" else (3, 2)
     ceilings = clock.ceilings(setting.device, setting.dtype)
     return ceilings.floor(passes[0] * counter.get_total_flops(), passes[1] * moved)
@@ -83,7 +81,7 @@ def measure(case: Case, setting: Setting, options: Options) -> Measurement:
 
 def _measure(case: Case, setting: Setting, options: Options) -> Measurement:
     work = Workload(*case.build(options.batch_size), setting, is_model(case))
-    label = case.name, setting.mode, len(parity.float_tensors(work.inputs)[0])
+    label = case.name, setting.mode, len(rule.float_tensors(work.inputs)[0])
     with strict(), record_choices() as choices:
         verdict = check_parity(work)
     if not verdict.passed:

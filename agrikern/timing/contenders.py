@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from agrikern.parity.rule import Setting, float_tensors
 from agrikern.runtime.backend import strict, use_backend
-from agrikern.runtime.parity import Setting, float_tensors
 from agrikern.swap import freeze
 from agrikern.timing.clock import Run
 

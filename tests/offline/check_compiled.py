@@ -9,14 +9,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import agrikern
-from agrikern.runtime import cuda_launch, first_use, parity
-from agrikern.runtime.op import GPU_DTYPES, OPS
+from agrikern.ops.dispatch import GPU_DTYPES, OPS
+from agrikern.parity import first_use, rule
+from agrikern.runtime import cuda_launch
 from agrikern.testing.catalog import select
 
 ARCHITECTURES = (75, 80, 86, 90, 120)
 
 
-class Cast(parity.Setting):
+class Cast(rule.Setting):
     """Autocast's dtypes by hand, since meta tensors have none: half maps and convs, fp32 norms."""
 
     autocast = False
@@ -72,11 +73,11 @@ def compiled_launches(case, architecture, dtype, monkeypatch):
     triton.runtime.driver.set_active(Driver(architecture))
     monkeypatch.setattr(triton.JITFunction, "__getitem__", triton_launcher)
     monkeypatch.setattr(cuda_launch, "submit", cuda_launcher)
-    for user in ("runtime.op", "ops.conv"):
+    for user in ("ops.dispatch", "ops.conv"):
         monkeypatch.setattr(f"agrikern.{user}.side_for", lambda _: "gpu")
     monkeypatch.setattr(first_use, "passed", lambda *_: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(architecture, 10))
-    for user in ("runtime.op", *(f"ops.{name}.gpu" for name in OPS)):
+    for user in ("ops.dispatch", *(f"ops.{name}.gpu" for name in OPS)):
         monkeypatch.setattr(
             f"agrikern.{user}.is_ampere_or_newer", lambda _: architecture >= 80, raising=False
         )
@@ -85,7 +86,7 @@ def compiled_launches(case, architecture, dtype, monkeypatch):
     for mode in ("inference", "training"):
         setting = Cast(torch.device("meta"), dtype, mode)
         with agrikern.use_backend("gpu"), setting.forward_pass():
-            outputs = parity.float_tensors(setting.module(module)(*setting.inputs(inputs, True)))
+            outputs = rule.float_tensors(setting.module(module)(*setting.inputs(inputs, True)))
         if mode == "training" and case.trainable:
             torch.autograd.backward(outputs, [torch.zeros_like(y) for y in outputs])
     return set(launches)

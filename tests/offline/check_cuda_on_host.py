@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import agrikern
-from agrikern.runtime import cuda_launch, first_use
-from agrikern.runtime.op import GPU_DTYPES
+from agrikern.ops.dispatch import GPU_DTYPES
+from agrikern.parity import first_use
+from agrikern.runtime import cuda_launch
 from tests.offline import cuda_host, emulation
 from tests.ops.test_pooling import POOLS, check_ties
 

@@ -6,10 +6,11 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import interpreter_builder
 
 import agrikern
+from agrikern.ops.dispatch import OPS
 from agrikern.ops.max_pool import gpu as max_pool_gpu
 from agrikern.ops.norm_act import gpu as norm_gpu
-from agrikern.runtime import backend, first_use, parity
-from agrikern.runtime.op import OPS
+from agrikern.parity import first_use, rule
+from agrikern.runtime import backend
 from agrikern.testing.catalog import select
 from tests.layers.test_study_blocks import check_far_codewords
 from tests.offline import emulation
@@ -66,13 +67,13 @@ def test_blocks_in_reverse_order_give_the_same_bits(op, trusted, monkeypatch):
     def results():
         module, inputs = op.cases[0].build()
         mode = "training" if op.cases[0].trainable else "inference"
-        setting = parity.Setting(mode=mode)
+        setting = rule.Setting(mode=mode)
         inputs = setting.inputs(inputs, channels_last=True)
         with setting.forward_pass():
-            outputs = parity.float_tensors(module(*inputs))
+            outputs = rule.float_tensors(module(*inputs))
         if mode == "training":
             sum(y.square().sum() for y in outputs).backward()
-        leaves = (*parity.float_tensors(inputs), *module.parameters())
+        leaves = (*rule.float_tensors(inputs), *module.parameters())
         return [*outputs, *module.buffers(), *(x.grad for x in leaves if x.grad is not None)]
 
     def reversed_index(*index, set_index=interpreter_builder.set_grid_idx):

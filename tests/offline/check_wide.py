@@ -12,8 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agrikern.ops.dispatch import OPS
 from agrikern.runtime import native
-from agrikern.runtime.op import OPS
 from agrikern.testing import verify
 from agrikern.testing.catalog import select
 from tests.offline.cuda_host import SANITIZE

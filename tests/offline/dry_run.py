@@ -14,7 +14,8 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from agrikern.runtime import cuda_launch, first_use
+from agrikern.parity import first_use
+from agrikern.runtime import cuda_launch
 from agrikern.runtime.backend import current_backend
 
 META = torch.device("meta")
@@ -109,7 +110,7 @@ def dry_run(*modules, count_pytorch=True):
                     f"agrikern.{user}.side_for",
                     lambda _: "reference" if current_backend() == "reference" else "gpu",
                 )
-                for user in ("runtime.op", "ops.conv")
+                for user in ("ops.dispatch", "ops.conv")
             ),
         ):
             stack.enter_context(change)

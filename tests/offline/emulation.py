@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from agrikern.runtime import first_use
+from agrikern.parity import first_use
 from agrikern.testing import verify
 from agrikern.testing.catalog import select
 

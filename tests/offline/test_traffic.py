@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 import agrikern
 from agrikern.detect import ComputeLoss
-from agrikern.runtime.op import OPS
-from agrikern.runtime.parity import Setting, float_tensors
+from agrikern.ops.dispatch import OPS
+from agrikern.parity.rule import Setting, float_tensors
 from agrikern.testing.catalog import is_model, select
 from agrikern.timing.contenders import Workload
 from tests.support import ROOT

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import agrikern
-from agrikern.runtime.op import OPS
-from agrikern.runtime.parity import Setting, float_tensors, full_precision
+from agrikern.ops.dispatch import OPS
+from agrikern.parity.rule import Setting, float_tensors, full_precision
 from tests.support import channels_last, error, kernels_run, randomized
 
 pytestmark = pytest.mark.gpu

@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from agrikern import ops
-from agrikern.runtime import native, parity
-from agrikern.runtime.op import OPS
+from agrikern.ops.dispatch import OPS
+from agrikern.parity import rule
+from agrikern.runtime import native
 from tests.ops.test_strides import VIEWS
 from tests.support import channels_last, kernels_run
 
@@ -109,10 +110,10 @@ def check(op, draw, channels, view, dtype):
 
     trains = case.trainable and dtype is torch.float32
     with patch.object(torch.Tensor, "new_empty_strided", guarded), kernels_run() as ran:
-        verdict = parity.check(
+        verdict = rule.check(
             Viewed(module, view),
             inputs,
-            parity.Setting(dtype=dtype, mode="training" if trains else "inference"),
+            rule.Setting(dtype=dtype, mode="training" if trains else "inference"),
         )
     assert verdict.passed, str(verdict.worst)
     assert all(x[:GUARD].isnan().all() and x[-GUARD:].isnan().all() for x in buffers)

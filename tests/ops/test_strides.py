@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from agrikern.runtime.op import OPS
-from agrikern.runtime.parity import float_tensors
+from agrikern.ops.dispatch import OPS
+from agrikern.parity.rule import float_tensors
 from tests.support import channels_last, error, kernels_run
 
 

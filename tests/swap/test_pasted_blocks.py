@@ -8,7 +8,7 @@ from torch import nn
 
 import agrikern
 from agrikern import layers
-from agrikern.runtime import parity
+from agrikern.parity import rule
 from tests.support import error, kernels_run, randomized
 from tests.swap import pasted, studies
 
@@ -85,7 +85,7 @@ def test_variant_is_fused_and_keeps_its_result(kind, count, make):
     assert not report.skipped
     for mode in ("inference", "training"):
         with kernels_run() as ran:
-            verdict = parity.check(block, [draw(count, ties=True)], parity.Setting(mode=mode))
+            verdict = rule.check(block, [draw(count, ties=True)], rule.Setting(mode=mode))
         assert verdict.passed, str(verdict.worst)
         assert ran
     x = draw(count)

@@ -3,8 +3,8 @@ import torch
 
 from agrikern import layers
 from agrikern.ops.norm_act import cpu as norm_cpu
-from agrikern.runtime.case import Case
-from agrikern.runtime.parity import Setting
+from agrikern.parity.case import Case
+from agrikern.parity.rule import Setting
 from agrikern.timing import clock
 from agrikern.timing.bench import Options, measure
 from agrikern.timing.contenders import Workload

@@ -17,12 +17,12 @@ from agrikern.ops.atrous import arguments, reference
 from agrikern.ops.atrous.arguments import Atrous, Pointwise, dilated
 from agrikern.ops.autograd import only_needed
 from agrikern.ops.conv.arguments import Geometry, Pair, Source
+from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import batch_norm_act
 from agrikern.runtime.backend import needs_graph, needs_reference, without_autocast
 from agrikern.runtime.maps import cast, is_channels_last, matmul_dtypes, new_map
-from agrikern.runtime.op import Op
 
 OP = Op("atrous")
 

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from agrikern.ops import Atrous, Norm, Pointwise, switchable_atrous_conv
-from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
 def case(

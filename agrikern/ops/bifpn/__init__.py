@@ -12,6 +12,7 @@ from agrikern.ops.activation import Activation
 from agrikern.ops.bifpn import reference
 from agrikern.ops.bifpn.reference import NORMALIZATIONS
 from agrikern.ops.conv.arguments import Source, as_sources
+from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import (
@@ -21,7 +22,6 @@ from agrikern.runtime.maps import (
     is_channels_last,
     new_map,
 )
-from agrikern.runtime.op import Op
 
 OP = Op("bifpn")
 MAX_SOURCES = 8

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from agrikern.ops import Source, weighted_sum
-from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
 def case(

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from agrikern.ops.box_loss import reference
+from agrikern.ops.dispatch import FLOATING, Op
 from agrikern.ops.losses import WithSlopes, check_reduction, reduce
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_floating, check_tensor, widened
-from agrikern.runtime.op import FLOATING, Op
 
 OP = Op("box_loss")
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from agrikern.ops import ciou_loss, siou_loss
-from agrikern.runtime.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape
 
 
 def _boxes(x: Tensor) -> Tensor:

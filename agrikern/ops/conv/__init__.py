@@ -17,6 +17,7 @@ from agrikern.ops.activation import IDENTITY, Activation
 from agrikern.ops.conv import arguments, phases, reference
 from agrikern.ops.conv.arguments import Filter, Geometry, Pair, Source
 from agrikern.ops.depthwise import depthwise_bn_act
+from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.norm_act import OP as NORM_OP
@@ -24,7 +25,6 @@ from agrikern.ops.norm_act import batch_norm_act, normalize
 from agrikern.ops.norm_gate.reference import apply_gate
 from agrikern.runtime.backend import needs_graph, needs_reference, side_for
 from agrikern.runtime.maps import cast, check_map, check_tensor, is_channels_last, matmul_dtypes
-from agrikern.runtime.op import Op
 
 OP = Op("conv")
 

@@ -6,7 +6,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from agrikern.ops import Activation, Norm, Source, conv_bn_act
 from agrikern.ops.conv.arguments import Geometry, Pair
-from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
 class Foldable(Call):

@@ -9,8 +9,8 @@ from agrikern.ops.conv.gradients import pytorch_gradients
 from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
+from agrikern.parity.case import Shape
 from agrikern.runtime import native
-from agrikern.runtime.case import Shape
 from agrikern.runtime.maps import new_map, widened
 from agrikern.runtime.native import dense, fresh_view, view
 

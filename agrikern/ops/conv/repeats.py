@@ -12,6 +12,7 @@ from torch import Tensor
 from agrikern.ops import conv, depthwise, norm_act
 from agrikern.ops.activation import Activation
 from agrikern.ops.conv.arguments import Filter, Geometry, Source
+from agrikern.ops.dispatch import is_recording, record_choices
 from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import Norm, inference_epilogue
 from agrikern.ops.rebuild import rebuilding
@@ -25,7 +26,6 @@ from agrikern.runtime.backend import (
 )
 from agrikern.runtime.maps import cast, pixel_stride
 from agrikern.runtime.native import Bound
-from agrikern.runtime.op import is_recording, record_choices
 
 Ran = list[tuple[str, str]]  # the op and the side of each choice
 MAX_KINDS = 16  # of calls that one conv remembers

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from agrikern.ops.autograd import only_needed
 from agrikern.ops.criss_cross import reference
+from agrikern.ops.dispatch import GPU_DTYPES, Op
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import (
@@ -18,7 +19,6 @@ from agrikern.runtime.maps import (
     is_channels_last,
     new_map,
 )
-from agrikern.runtime.op import GPU_DTYPES, Op
 
 OP = Op("criss_cross")
 

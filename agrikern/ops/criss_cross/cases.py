@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from agrikern.ops import criss_cross_attention
-from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
 def case(name: str, shape: Shape, depth: int, whole: bool = True, timed: bool = False) -> Case:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from agrikern.ops.decode import reference
+from agrikern.ops.dispatch import FLOATING, Op
 from agrikern.ops.layout import channels_last
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, check_tensor, with_huge_pages
-from agrikern.runtime.op import FLOATING, Op
 
 OP = Op("decode")
 

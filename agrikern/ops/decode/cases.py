@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.ops import decode_boxes
-from agrikern.runtime.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape
 
 
 def case(

@@ -11,6 +11,7 @@ from agrikern.ops import norm_act
 from agrikern.ops.activation import Activation
 from agrikern.ops.autograd import only_needed
 from agrikern.ops.depthwise import reference
+from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm, check_norm, inference_epilogue
 from agrikern.ops.rebuild import hold, is_rebuilding, offer
@@ -23,7 +24,6 @@ from agrikern.runtime.maps import (
     matmul_dtypes,
     new_map,
 )
-from agrikern.runtime.op import Op
 
 OP = Op("depthwise")
 

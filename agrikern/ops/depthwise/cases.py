@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from agrikern.ops import Activation, Norm, depthwise_bn_act, gated_depthwise
 from agrikern.ops.conv.cases import Foldable
-from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
 def case(

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from agrikern.ops.autograd import only_needed
+from agrikern.ops.dispatch import Op
 from agrikern.ops.encoding import reference
 from agrikern.ops.layout import channels_last
 from agrikern.runtime.backend import needs_reference, without_autocast
@@ -25,7 +26,6 @@ from agrikern.runtime.maps import (
     new_map,
     pixel_rows,
 )
-from agrikern.runtime.op import Op
 
 OP = Op("encoding")
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from agrikern.ops.dispatch import Op
 from agrikern.ops.energy import reference
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, is_channels_last, new_map
-from agrikern.runtime.op import Op
 
 OP = Op("energy")
 

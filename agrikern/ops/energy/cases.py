@@ -1,5 +1,5 @@
 from agrikern.ops import simam
-from agrikern.runtime.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape
 
 
 def case(name: str, shape: Shape, regularizer: float = 1e-4) -> Case:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
+from agrikern.ops.dispatch import FLOATING, Op
 from agrikern.ops.focal import reference
 from agrikern.ops.focal.reference import Focus
 from agrikern.ops.losses import WithSlopes, check_reduction, reduce
 from agrikern.runtime.backend import autocast_dtype, needs_graph, needs_reference
 from agrikern.runtime.maps import check_floating, check_tensor, widened
-from agrikern.runtime.op import FLOATING, Op
 
 OP = Op("focal")
 

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from agrikern.ops import focal_loss
-from agrikern.runtime.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape
 
 
 def case(name: str, shape: Shape, timed: bool = False, **options: Any) -> Case:

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from agrikern.ops import norm_act
 from agrikern.ops.activation import IDENTITY
 from agrikern.ops.autograd import only_needed
+from agrikern.ops.dispatch import Op
 from agrikern.ops.gates import arguments, reference
 from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.gates.saved import Routed, Saved
@@ -18,7 +19,6 @@ from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.norm import Epilogue
 from agrikern.runtime.backend import needs_graph, needs_reference, without_autocast
 from agrikern.runtime.maps import is_channels_last, new_map
-from agrikern.runtime.op import Op
 
 OP = Op("gates")
 MAX_POSITION = 1 << 24  # kernels hold the position of a maximum in a float

@@ -1,5 +1,5 @@
 from agrikern.ops import max_pool_2x2
-from agrikern.runtime.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape
 
 
 def case(name: str, shape: Shape, timed: bool = False) -> Case:

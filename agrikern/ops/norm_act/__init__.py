@@ -9,13 +9,13 @@ from torch.autograd.function import once_differentiable
 
 from agrikern.ops.activation import Activation
 from agrikern.ops.autograd import only_needed
+from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import UNTRACKED, Epilogue, Norm, check_norm
 from agrikern.ops.norm_act import reference
 from agrikern.ops.rebuild import hold, is_rebuilding, offer
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, check_tensor, is_channels_last, new_map
-from agrikern.runtime.op import Op
 
 OP = Op("norm_act")
 

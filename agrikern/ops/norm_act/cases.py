@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from agrikern.ops import Activation, Norm, batch_norm_act
-from agrikern.runtime.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
 def case(

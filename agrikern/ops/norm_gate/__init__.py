@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from agrikern.ops.autograd import only_needed
+from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import channels_last, conversion_loses, in_layout
 from agrikern.ops.norm import Epilogue, Norm
 from agrikern.ops.norm_gate import reference
 from agrikern.ops.rebuild import hold, is_rebuilding, offer
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import check_map, is_channels_last, new_map, widened
-from agrikern.runtime.op import Op
 
 OP = Op("norm_gate")
 

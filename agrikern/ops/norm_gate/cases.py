@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from agrikern.ops import Norm, nam
-from agrikern.runtime.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape
 
 
 def case(name: str, shape: Shape, features: int) -> Case:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.pyramid import reference
 from agrikern.runtime.backend import needs_reference
 from agrikern.runtime.maps import check_map, is_channels_last
-from agrikern.runtime.op import Op
 
 OP = Op("pyramid")
 

@@ -1,5 +1,5 @@
 from agrikern.ops import pyramid_pool
-from agrikern.runtime.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape
 
 
 def case(

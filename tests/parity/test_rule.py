@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from agrikern.runtime import parity
+from agrikern.parity import rule
+from agrikern.parity.case import Call, Case
 from agrikern.runtime.backend import current_backend
-from agrikern.runtime.case import Call, Case
 
 
 def nudged_relu(by, then=None):
@@ -24,8 +24,8 @@ def nudged_relu(by, then=None):
 def test_rounding_at_a_kink_is_no_fault_but_a_real_shift_is(then):
     x = torch.randn(2, 4, 8, 8)
     x[0, 0, 0, 0] = -1e-7
-    assert parity.check(nudged_relu(2e-7, then), [x], parity.Setting()).passed
-    assert not parity.check(nudged_relu(1e-2, then), [x], parity.Setting()).passed
+    assert rule.check(nudged_relu(2e-7, then), [x], rule.Setting()).passed
+    assert not rule.check(nudged_relu(1e-2, then), [x], rule.Setting()).passed
 
 
 def test_allowance_is_twice_pytorchs_error_or_the_floor():
@@ -33,7 +33,7 @@ def test_allowance_is_twice_pytorchs_error_or_the_floor():
 
     def passes(ours, pytorch):
         results = [[{"output 0": reference["output 0"] + e}] for e in (ours, pytorch)]
-        return parity.judge(results[0], reference, results[1]).passed
+        return rule.judge(results[0], reference, results[1]).passed
 
     assert passes(1.9e-3, 1e-3)
     assert not passes(2.1e-3, 1e-3)
@@ -48,5 +48,5 @@ def test_small_fault_in_a_scalar_outlasts_more_draws():
         return x * (self.gamma + fault * (self.gamma - self.gamma.detach()))
 
     module, inputs = Case("scaled", lambda: Call(call, gamma=(1,)), [(2, 4, 8, 8)]).build()
-    assert parity.check(module, inputs, parity.Setting()).worst.name == "gradient of gamma"
-    assert not parity.check(module, inputs, parity.Setting()).passed
+    assert rule.check(module, inputs, rule.Setting()).worst.name == "gradient of gamma"
+    assert not rule.check(module, inputs, rule.Setting()).passed

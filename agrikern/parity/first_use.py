@@ -1,34 +1,33 @@
 """Checks each op's GPU kernels on the user's own card, once per device and dtype."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from contextvars import ContextVar
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from agrikern.runtime import parity
+from agrikern.parity import rule
+from agrikern.parity.case import Case
 from agrikern.runtime.backend import KernelError, setting, strict, use_backend
+from agrikern.runtime.threads import in_fresh_thread
 
-if TYPE_CHECKING:
-    from agrikern.runtime.op import Op
 
-T = TypeVar("T")
+class Checkable(Protocol):
+    """An op."""
+
+    name: str
+
+    @property
+    def cases(self) -> list[Case]: ...
+
 
 _faults: dict[tuple[str, torch.device, torch.dtype], str | None] = {}
 _lock = threading.Lock()
 _checking = ContextVar("checking", default=False)
 
 
-def in_fresh_thread(function: Callable[[], T]) -> T:
-    """Runs a function clear of the caller's grad mode, autocast, checkpointing and backend."""
-    with ThreadPoolExecutor(max_workers=1) as pool:
-        return pool.submit(Context().run, function).result()
-
-
-def passed(op: "Op", x: Tensor) -> bool:
+def passed(op: Checkable, x: Tensor) -> bool:
     """False if the check cannot run now. Raises KernelError if the op failed it."""
     key = (op.name, x.device, x.dtype)
     if key not in _faults:
@@ -46,12 +45,12 @@ def passed(op: "Op", x: Tensor) -> bool:
     return True
 
 
-def _find_fault(op: "Op", device: torch.device, dtype: torch.dtype) -> str | None:
+def _find_fault(op: Checkable, device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         with setting(_checking, True), use_backend("gpu"), strict():
             module, inputs = op.cases[0].build()
             for mode in ("inference", "training"):
-                result = parity.check(module, inputs, parity.Setting(device, dtype, mode))
+                result = rule.check(module, inputs, rule.Setting(device, dtype, mode))
                 if not result.passed:
                     return str(result.worst)
     except torch.OutOfMemoryError:

@@ -1,8 +1,7 @@
 """The parity rule.
 
 For outputs, gradients and running statistics, the norm-wise error against the fp64 reference is at
-most twice PyTorch's own at that dtype, or 1e-5 if that is larger. It lives in `runtime` because
-the first-use check applies it too.
+most twice PyTorch's own at that dtype, or 1e-5 if that is larger.
 """
 
 import copy
@@ -16,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from agrikern.parity.kinks import Kinks
 from agrikern.runtime.backend import use_backend
-from agrikern.runtime.kinks import Kinks
 
 FLOOR = 1e-5
 FACTOR = 2.0

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from agrikern.runtime import first_use, native
+from agrikern.parity import first_use
+from agrikern.parity.case import Case
+from agrikern.runtime import native
 from agrikern.runtime.backend import KernelError, current_backend, report_failure, setting, side_for
-from agrikern.runtime.case import Case
 from agrikern.runtime.triton_launch import is_ampere_or_newer
 
 GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
