@@ -2,6 +2,7 @@
 
 from agrikern import detect, layers, models, ops, testing
 from agrikern.models import load
+from agrikern.program.replay import use_replay
 from agrikern.runtime.backend import use_backend
 from agrikern.swap import accelerate, explain, freeze, restore
 
@@ -17,4 +18,5 @@ __all__ = [
     "restore",
     "testing",
     "use_backend",
+    "use_replay",
 ]

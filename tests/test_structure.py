@@ -2,18 +2,7 @@ import ast
 
 from tests.support import ROOT
 
-ORDER = [
-    "runtime",
-    "parity",
-    "ops",
-    "layers",
-    "swap",
-    "models",
-    "testing",
-    "timing",
-    "detect",
-    "cli",
-]
+ORDER = "runtime parity ops program recognize swap layers models testing timing detect cli".split()  # noqa: SIM905
 
 
 def test_imports_go_one_way():

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from agrikern.detect import transport
 from agrikern.detect.matching import Grids, Matches, corners, match, predicted_boxes
 from agrikern.ops import focal_loss
+from agrikern.ops.autograd import first_order
 from agrikern.ops.box_loss import box_loss as loss_of_boxes
 from agrikern.ops.box_loss.reference import KINDS
 from agrikern.runtime.backend import without_autocast
@@ -66,8 +66,8 @@ class _Read(torch.autograd.Function):
         return _matched_logits(levels, rows), *objectness
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, of_matched: Tensor, *dense: Tensor) -> tuple[Tensor | None, ...]:
+    @first_order
+    def backward(ctx: Any, _: Any, of_matched: Tensor, *dense: Tensor) -> tuple[Tensor | None, ...]:
         sparse = of_matched.to(ctx.dtype).split([len(row) for row in ctx.rows])
         grads = []
         for shape, row, everywhere, matched in zip(

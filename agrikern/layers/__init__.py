@@ -1,4 +1,4 @@
-"""Blocks to build with. Each has the hosts' state-dict keys, a plain forward and a fused one."""
+"""Blocks to build with. Each has the hosts' state-dict keys, and runs fused from the start."""
 
 from torch import nn
 

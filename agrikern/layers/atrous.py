@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.conv import make_activation
-from agrikern.layers.fusion import Layer, Step, chain, fused
-from agrikern.layers.fusion.attention import SwitchableAtrous
-from agrikern.layers.fusion.flow import check_stock
 from agrikern.ops.atrous.arguments import dilated
 from agrikern.ops.atrous.reference import local_mean, standardize
 from agrikern.ops.conv.arguments import Geometry
@@ -57,13 +55,6 @@ class SAC(Layer):
     def _tail(self) -> list[nn.Module]:
         return []
 
-    def _step(self) -> Step:
-        check_stock(self)
-        weights = self.weight, self.weight_diff, self.weight_gamma, self.weight_beta
-        convs = self.pre_context, self.switch, self.post_context
-        return SwitchableAtrous.of(self, weights, convs, chain(*self._tail()))
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         geometry = Geometry(self.stride, self.padding, self.dilation, self.groups)
         weight = standardize(self.weight, self.weight_gamma, self.weight_beta).to(self.weight.dtype)

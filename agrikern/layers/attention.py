@@ -6,11 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.conv import Conv
-from agrikern.layers.fusion import Layer, Refusal, Step, chain, fused
-from agrikern.layers.fusion.attention import CrissCross, Gates, Nam, SimAttention
-from agrikern.layers.fusion.flow import check_stock
-from agrikern.ops import ChannelGate, Norm, SpatialGate
 from agrikern.ops.criss_cross import reference
 from agrikern.ops.energy.reference import simam
 from agrikern.ops.norm_gate.reference import shares
@@ -51,14 +48,6 @@ class CBAM(Layer):
         self.channel_attention: Any = nn.ModuleDict(mlp)
         self.spatial_attention: Any = nn.ModuleDict({"conv": conv})
 
-    def _step(self) -> Step:
-        check_stock(self)
-        mlp, conv = self.channel_attention, self.spatial_attention["conv"]
-        return Gates(
-            ChannelGate(mlp["f1"].weight, second=mlp["f2"].weight), SpatialGate(conv.weight)
-        )
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         mlp = self.channel_attention
         # Not adaptive max pooling, whose backward pass raises in deterministic mode.
@@ -81,13 +70,6 @@ class SE(Layer):
         }
         self.fc: Any = nn.ModuleDict(mlp)
 
-    def _step(self) -> Step:
-        check_stock(self)
-        return Gates(
-            ChannelGate(self.fc["0"].weight, second=self.fc["2"].weight, with_max=False), None
-        )
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         return x * self.fc["2"](F.relu(self.fc["0"](x.mean((2, 3))))).sigmoid()[:, :, None, None]
 
@@ -104,13 +86,6 @@ class NAM(Layer):
         self.bn2 = nn.BatchNorm2d(channels)
         self.spatial_bn = nn.BatchNorm2d(1) if spatial else None
 
-    def _step(self) -> Step:
-        check_stock(self)
-        if any(type(bn) is not nn.BatchNorm2d for bn in self.children()):
-            raise Refusal("its norm is no plain BatchNorm2d")
-        return chain(*(Nam(Norm.of(bn)) for bn in (self.bn2, self.spatial_bn) if bn))
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         u = self.bn2(x)
         x = x * torch.sigmoid(u * shares(self.bn2.weight).to(u.dtype)[:, None, None])
@@ -129,7 +104,6 @@ class CNAM(Conv):
         super().__init__(in_channels, out_channels, *args, **kwargs)
         self.nam = NAM(out_channels)
 
-    @fused(lambda self: chain(self.conv, self.bn, self.act, self.nam))
     def forward(self, x: Tensor) -> Tensor:
         return self.nam(self.act(self.bn(self.conv(x))))
 
@@ -141,7 +115,6 @@ class SimAM(Layer):
         super().__init__()
         self.e_lambda = e_lambda
 
-    @fused(lambda self: SimAttention(self.e_lambda))
     def forward(self, x: Tensor) -> Tensor:
         return simam(x, self.e_lambda)
 
@@ -163,13 +136,6 @@ class CrissCrossAttention(Layer):
         self.gamma = nn.Parameter(torch.zeros(1))
         self.recurrence = recurrence
 
-    def _step(self) -> Step:
-        check_stock(self)
-        return CrissCross.of(
-            (self.query_conv, self.key_conv, self.value_conv), self.gamma, self.recurrence
-        )
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         for _ in range(self.recurrence):
             q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)

@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.conv import Conv
 from agrikern.layers.csp import CrossStage
-from agrikern.layers.fusion import Layer, Step, Sum, chain, fused
-from agrikern.layers.fusion.attention import SelfAttention
-from agrikern.layers.fusion.conv_step import ConvStep
-from agrikern.layers.fusion.flow import check_stock
 from agrikern.ops.attention import Relative, self_attention
 from agrikern.ops.layout import like_layout
 
@@ -55,12 +52,6 @@ class MHSA(Layer):
     def _tables(self) -> Relative | None:
         return Relative(self.rel_height, self.rel_width) if self.position == "relative" else None
 
-    def _step(self) -> Step:
-        check_stock(self)
-        projection = ConvStep.pointwise(self.query, self.key, self.value)
-        return SelfAttention(projection, self.heads, self.scale, self._tables())
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.query(x), self.key(x), self.value(x)
         return like_layout(self_attention(q, k, v, self.heads, self.scale, self._tables()), v)
@@ -86,11 +77,6 @@ class BottleneckTransformer(Layer):
         self.fc1 = nn.Linear(out_channels, out_channels).requires_grad_(False)
         self.add = in_channels == out_channels
 
-    def _step(self) -> Step:
-        attention = chain(self.cv1, self.cv2)
-        return Sum([chain(), attention]) if self.add else attention
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         y = self.cv2(self.cv1(x))
         return x + y if self.add else y

@@ -1,12 +1,11 @@
 """Every layer at a small awkward size, and at the sizes that detectors give it."""
 
-from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor, nn
 
 from agrikern import layers
-from agrikern.layers.fusion import Feature, Layer, Step, chain, fused
+from agrikern.layers.base import Layer
 from agrikern.parity.case import PYRAMID, Case, Shape
 
 ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
@@ -48,21 +47,8 @@ class _Junction(Layer):
         self.up, self.join = nn.Upsample(scale_factor=2), layers.BiFPN_Concat3()
         self.conv = layers.Conv(3 * channels, channels)
 
-    @fused(lambda self: chain(_UpsampleFirst(chain(self.up)), self.join, self.conv))
     def forward(self, maps: list[Tensor]) -> Tensor:
         return self.conv(self.join([self.up(maps[0]), *maps[1:]]))
-
-
-@dataclass
-class _UpsampleFirst(Step):
-    up: Step
-
-    def __call__(self, x: Feature) -> Feature:
-        first, *others = x.items
-        return x.with_value([self.up(first), *others])
-
-    def accepts(self, x: Feature) -> bool:
-        return x.is_list
 
 
 def _junction_shapes(batch: int, channels: int, height: int, width: int) -> list[Shape]:
@@ -114,7 +100,6 @@ class _Series(Layer):
         super().__init__()
         self.rows = nn.Sequential(*rows)
 
-    @fused(lambda self: chain(self.rows))
     def forward(self, x: Tensor) -> Tensor:
         return self.rows(x)
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agrikern.layers.fusion import Layer, Step, Sum, chain, fused
-from agrikern.layers.fusion.conv_step import ConvStep, NormStep, merge
-from agrikern.ops import Norm
-from agrikern.ops.conv.arguments import Filter, Geometry
+from agrikern.layers.base import Layer
+from agrikern.ops.conv.arguments import Geometry
+from agrikern.program.folding import LinearConv, fold_norm, identity_like, merge_branches
 
 Size = int | tuple[int, int] | list[int]
 
@@ -22,26 +21,27 @@ def make_activation(activation: bool | nn.Module | None) -> nn.Module:
     return nn.SiLU() if activation else nn.Identity()
 
 
-def _linear_step(conv: Any, bn: Any) -> ConvStep:
-    """A conv and its norm in eval mode, whatever hooks or mode they have."""
+def _folded(conv: Any, bn: Any) -> LinearConv:
     geometry = Geometry.of(conv.stride, conv.padding, conv.dilation, conv.groups)
-    return ConvStep(Filter(conv.weight), conv.bias, geometry, _running(bn))
+    return fold_norm(LinearConv(conv.weight, conv.bias, geometry), bn)
 
 
-def _running(bn: Any) -> Norm:
-    return Norm(bn.weight, bn.bias, bn.running_mean, bn.running_var, bn.eps)
-
-
-def _as_module(step: ConvStep, like: Tensor) -> nn.Conv2d:
-    weight, (stride, padding, dilation, groups) = step.filter.weight, step.geometry
-    assert step.bias is not None
-    out_channels, group_width, height, width = weight.shape
-    channels = group_width * groups, out_channels
-    conv = nn.Conv2d(*channels, (height, width), stride, padding, dilation, groups, device="meta")
-    conv.weight, conv.bias = (
-        nn.Parameter(weight.to(like.dtype)),
-        nn.Parameter(step.bias.to(like.dtype)),
+def _as_module(folded: Any, like: Any) -> nn.Conv2d:
+    stride, padding, dilation, groups = folded.geometry
+    out_channels, group_width, height, width = folded.weight.shape
+    conv = nn.Conv2d(
+        in_channels=group_width * groups,
+        out_channels=out_channels,
+        kernel_size=(height, width),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=like.padding_mode,
+        device="meta",
     )
+    conv.weight = nn.Parameter(folded.weight.to(like.weight.dtype))
+    conv.bias = nn.Parameter(folded.bias.to(like.weight.dtype))
     return conv
 
 
@@ -73,7 +73,6 @@ class Conv(Layer):
         self.bn: nn.Module = nn.BatchNorm2d(out_channels)
         self.act = make_activation(activation)
 
-    @fused(lambda self: chain(self.conv, self.bn, self.act))
     def forward(self, x: Tensor) -> Tensor:
         return self.act(self.bn(self.conv(x)))
 
@@ -81,7 +80,7 @@ class Conv(Layer):
     def fuse(self) -> None:
         """Folds the running statistics into the conv, as the hosts' `fuse()` does."""
         if not isinstance(self.bn, nn.Identity):
-            self.conv = _as_module(_linear_step(self.conv, self.bn).folded(), self.conv.weight)
+            self.conv = _as_module(_folded(self.conv, self.bn), like=self.conv)
             self.bn = nn.Identity()
 
 
@@ -137,11 +136,6 @@ class RepConv(Layer):
     def _branches(self) -> dict[str, Any]:
         return {name: child for name, child in self._modules.items() if name.startswith("rbr_")}
 
-    def _step(self) -> Step:
-        first, *others = map(chain, self._branches().values())
-        return chain(Sum([first, *others]) if others else first, self.act)
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         first, *others = (branch(x) for branch in self._branches().values())
         return self.act(sum(others, first))
@@ -152,15 +146,10 @@ class RepConv(Layer):
         branches = self._branches()
         if "rbr_reparam" in branches:
             return
-        merged = merge(
-            [
-                _linear_step(*branch)
-                if isinstance(branch, nn.Sequential)
-                else NormStep(_running(branch))
-                for branch in branches.values()
-            ]
-        )
-        assert merged is not None
-        self.rbr_reparam = _as_module(merged, branches["rbr_dense"][0].weight)
+        convs: list[Any] = [_folded(*branches[name]) for name in ("rbr_dense", "rbr_1x1")]
+        if "rbr_identity" in branches:
+            identity: Any = identity_like(convs[0])
+            convs.append(fold_norm(identity, branches["rbr_identity"]))
+        self.rbr_reparam = _as_module(merge_branches(convs), like=branches["rbr_dense"][0])
         for name in branches:
             delattr(self, name)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.conv import Conv
-from agrikern.layers.fusion import Branches, Layer, Step, Sum, chain, fused
 
 
 class Bottleneck(Layer):
@@ -26,11 +26,6 @@ class Bottleneck(Layer):
         self.cv2 = Conv(hidden, out_channels, 3, groups=groups)
         self.add = shortcut and in_channels == out_channels
 
-    def _step(self) -> Step:
-        convs = chain(self.cv1, self.cv2)
-        return Sum([chain(), convs]) if self.add else convs
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         y = self.cv2(self.cv1(x))
         return x + y if self.add else y
@@ -48,7 +43,6 @@ class CrossStage(Layer):
         self.cv3 = Conv(2 * hidden, out_channels)
         self.m = nn.Sequential(*blocks)
 
-    @fused(lambda self: chain(Branches([chain(self.cv1, self.m), chain(self.cv2)]), self.cv3))
     def forward(self, x: Tensor) -> Tensor:
         return self.cv3(torch.cat((self.m(self.cv1(x)), self.cv2(x)), 1))
 

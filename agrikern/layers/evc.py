@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.conv import Conv
-from agrikern.layers.fusion import Branches, Layer, Refusal, Step, chain, fused
-from agrikern.layers.fusion.evc import Encode, light_mlp, visual_center
-from agrikern.layers.fusion.flow import Named, check_stock
 from agrikern.layers.ghost import DWConv
 from agrikern.ops.encoding.reference import soft_encoding
 
@@ -25,7 +23,6 @@ class Encoding(Layer):
         self.codewords = nn.Parameter(torch.empty(codes, channels).uniform_(-bound, bound))
         self.scale = nn.Parameter(torch.empty(codes).uniform_(-1, 0))
 
-    @fused(lambda self: Encode(self.codewords, self.scale))
     def forward(self, x: Tensor) -> Tensor:
         return soft_encoding(x, self.codewords, self.scale)
 
@@ -59,13 +56,6 @@ class VisualCenter(Layer):
         members = list(self.conv_1.values())
         return list(zip(members[::2], members[1::2], strict=True))
 
-    def _step(self) -> Step:
-        check_stock(self)
-        conv, norm, _, encoding, over_codes = self.LVC
-        encode = Encode(encoding.codewords, encoding.scale)
-        return visual_center([*self._units(), (conv, norm)], encode, over_codes, self.fc)
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         *main, (shortcut, shortcut_norm) = self._units()
         y = x
@@ -96,16 +86,6 @@ class LightMLP(Layer):
             nn.Parameter(torch.full((channels,), 1e-5)) for _ in range(2)
         )
 
-    def _step(self) -> Step:
-        check_stock(self)
-        if any(type(unit.act) is not nn.SiLU for unit in self.dw.values()):
-            raise Refusal("its activation is not SiLU")
-        units = [(unit.conv, unit.bn) for unit in self.dw.values()] + [
-            (conv, None) for conv in self.mlp.values()
-        ]
-        return light_mlp((self.norm1, self.norm2), units, (self.layer_scale_1, self.layer_scale_2))
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.layer_scale_1[:, None, None] * self.dw["pconv"](
             self.dw["dconv"](self.norm1(x))
@@ -136,13 +116,6 @@ class EVCBlock(Layer):
         self.lvc, self.l_MLP = VisualCenter(channels), LightMLP(channels)
         self.cnv1 = nn.Conv2d(2 * channels, channels, 1)
 
-    def _step(self) -> Step:
-        branches = Branches([chain(self.lvc), chain(self.l_MLP)])
-        return Named(
-            chain(self.conv1, self.bn1, self.act1, self.maxpool, branches, self.cnv1), "evc"
-        )
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         x = self.maxpool(self.act1(self.bn1(self.conv1(x))))
         return self.cnv1(torch.cat((self.lvc(x), self.l_MLP(x)), 1))

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.conv import Conv, Size
 from agrikern.layers.csp import CrossStage
-from agrikern.layers.fusion import Branches, Layer, Sum, chain, fused
 
 
 class DWConv(Conv):
@@ -51,7 +51,6 @@ class GhostConv(Layer):
         )
         self.cv2 = DWConv(half, half, 5, activation=activation)
 
-    @fused(lambda self: chain(self.cv1, Branches([chain(), chain(self.cv2)])))
     def forward(self, x: Tensor) -> Tensor:
         half = self.cv1(x)
         return torch.cat((half, self.cv2(half)), 1)
@@ -89,7 +88,6 @@ class GhostBottleneck(Layer):
                 down(in_channels), Conv(in_channels, out_channels, activation=False)
             )
 
-    @fused(lambda self: Sum([chain(self.conv), chain(self.shortcut)]))
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(x) + self.shortcut(x)
 

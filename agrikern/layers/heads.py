@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agrikern.layers.fusion import Layer, Step, fused
-from agrikern.layers.fusion.flow import check_unobserved
-from agrikern.layers.fusion.head import Head, fold_implicit
+from agrikern.layers.base import Layer
 from agrikern.ops.decode import reference
+from agrikern.program.folding import fold_implicit
 
 
 class Detect(Layer):
@@ -76,11 +75,6 @@ class Detect(Layer):
             return self.get_buffer("anchor_grid").view(self.anchors.shape)
         return self.anchors * self.stride.view(-1, 1, 1)
 
-    def _step(self) -> Step:
-        check_unobserved(self)
-        return Head.of(self, "ia" in self._modules, "anchor_grid" in self._buffers)
-
-    @fused(_step)
     def forward(self, maps: list[Tensor]) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
         maps = [self._logit_map(level, x) for level, x in enumerate(maps)]
         if self.training:

@@ -1,16 +1,14 @@
 """HorNet's recursive gated convolution, and the blocks built of it."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.csp import CrossStage
-from agrikern.layers.fusion import Layer, Refusal, Step, fused
-from agrikern.layers.fusion.flow import check_stock
-from agrikern.layers.fusion.transformer import GatedConv, hor_block
+from agrikern.ops.depthwise.reference import may_overflow
 from agrikern.runtime.backend import without_autocast
 
 
@@ -33,26 +31,19 @@ class GnConv(Layer):
         self.proj_out = nn.Conv2d(channels, channels, 1)
         self.pws = nn.ModuleList(nn.Conv2d(width, 2 * width, 1) for width in self.widths[:-1])
 
-    def _step(self) -> Step:
-        check_stock(self)
-        return GatedConv.of(self.proj_in, self.dwconv, [*self.pws, self.proj_out], self.scale)
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         y, rest = self.proj_in(x).split((self.widths[0], sum(self.widths)), 1)
         gates = self.dwconv(rest)
         gates = gates if self.scale == 1 else gates * self.scale
-        # A product of five factors can pass 65,504 where the result does not.
-        narrow = gates.dtype is torch.float16
-        links: list[Any] = [*self.pws, self.proj_out]
-        with without_autocast(x) if narrow else nullcontext():
-            for gate, link in zip(gates.split(self.widths, 1), links, strict=True):
-                y = (
-                    F.conv2d(y.float() * gate, link.weight.float(), link.bias.float())
-                    if narrow
-                    else link(y * gate)
-                )
-        return y.to(gates.dtype)
+        pairs: Any = zip(gates.split(self.widths, 1), [*self.pws, self.proj_out], strict=True)
+        if may_overflow(gates):
+            with without_autocast(x):
+                for gate, link in pairs:
+                    y = F.conv2d(y.float() * gate, link.weight.float(), link.bias.float())
+            return y.to(gates.dtype)
+        for gate, link in pairs:
+            y = link(y * gate)
+        return y
 
 
 class HorBlock(Layer):
@@ -80,20 +71,12 @@ class HorBlock(Layer):
         )
         self.drop_path = drop_path
 
-    def _step(self) -> Step:
-        if self.drop_path and self.training:
-            raise Refusal("it drops paths")
-        check_stock(self)
-        norms, linears = (self.norm1, self.norm2), (self.pwconv1, self.pwconv2)
-        return hor_block(norms, self.gnconv._step(), linears, (self.gamma1, self.gamma2))
-
     def _add(self, x: Tensor, branch: Tensor, gamma: Tensor | None) -> Tensor:
         branch = branch if gamma is None else branch * gamma[:, None, None]
         if self.drop_path and self.training:
             branch = branch * F.dropout(torch.ones_like(branch[:, :1, :1, :1]), self.drop_path)
         return x + branch
 
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         x = self._add(
             x, self.gnconv(self.norm1(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)), self.gamma1

@@ -4,9 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from agrikern.layers.fusion import Concatenate, Layer, Refusal, Step, chain, fused
-from agrikern.layers.fusion.weighted import WeightedConcat, WeightedSum
-from agrikern.ops import Activation
+from agrikern.layers.base import Layer
 from agrikern.ops.bifpn.reference import check_normalization, normalize
 
 
@@ -17,12 +15,6 @@ class Concat(Layer):
         super().__init__()
         self.d = dimension
 
-    def _step(self) -> Step:
-        if self.d != 1:
-            raise Refusal("it does not join channels")
-        return Concatenate()
-
-    @fused(_step)
     def forward(self, maps: list[Tensor]) -> Tensor:
         return torch.cat(maps, self.d)
 
@@ -53,12 +45,6 @@ class BiFPN_Add2(_Weighted):
         super().__init__(normalization)
         self.conv = nn.Conv2d(in_channels, out_channels, 1)
 
-    def _step(self) -> Step:
-        return chain(
-            WeightedSum(self.w, self.normalization, self.epsilon, Activation("silu")), self.conv
-        )
-
-    @fused(_step)
     def forward(self, maps: list[Tensor]) -> Tensor:
         first, *others = self._scaled(maps)
         return self.conv(F.silu(sum(others, first)))
@@ -79,12 +65,6 @@ class BiFPN_Concat2(_Weighted):
         super().__init__(normalization)
         self.d = dimension
 
-    def _step(self) -> Step:
-        if self.d != 1:
-            raise Refusal("it does not join channels")
-        return WeightedConcat(self.w, self.normalization, self.epsilon)
-
-    @fused(_step)
     def forward(self, maps: list[Tensor]) -> Tensor:
         return torch.cat(self._scaled(maps), self.d)
 

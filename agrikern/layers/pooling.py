@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from agrikern.layers.base import Layer
 from agrikern.layers.conv import Conv
-from agrikern.layers.fusion import Branches, Layer, Pyramid, Step, chain, fused
 
 
 def _same_size_pool(size: int) -> nn.MaxPool2d:
@@ -31,7 +31,6 @@ class SPP(Layer):
         self.cv2 = Conv(hidden * (len(kernel_sizes) + 1), out_channels)
         self.m = nn.ModuleList(map(_same_size_pool, kernel_sizes))
 
-    @fused(lambda self: chain(self.cv1, Pyramid.of(self.m, cascade=False), self.cv2))
     def forward(self, x: Tensor) -> Tensor:
         return self.cv2(_pyramid(self.cv1(x), self.m))
 
@@ -46,7 +45,6 @@ class SPPF(Layer):
         self.cv2 = Conv(4 * hidden, out_channels)
         self.m = _same_size_pool(kernel_size)
 
-    @fused(lambda self: chain(self.cv1, Pyramid.of([self.m] * 3, cascade=True), self.cv2))
     def forward(self, x: Tensor) -> Tensor:
         levels = [self.cv1(x)]
         for _ in range(3):
@@ -89,12 +87,6 @@ class SPPCSPC(Layer):
         self.cv6 = Conv(hidden, hidden, 3)
         self.cv7 = Conv(2 * hidden, out_channels)
 
-    def _step(self) -> Step:
-        pyramid = Pyramid.of(list(self.m), cascade=False)
-        main = chain(self.cv1, self.cv3, self.cv4, pyramid, self.cv5, self.cv6)
-        return chain(Branches([main, chain(self.cv2)]), self.cv7)
-
-    @fused(_step)
     def forward(self, x: Tensor) -> Tensor:
         pooled = _pyramid(self.cv4(self.cv3(self.cv1(x))), self.m)
         return self.cv7(torch.cat((self.cv6(self.cv5(pooled)), self.cv2(x)), 1))
@@ -103,7 +95,6 @@ class SPPCSPC(Layer):
 class _Pool(Layer):
     m: nn.MaxPool2d
 
-    @fused(lambda self: chain(self.m))
     def forward(self, x: Tensor) -> Tensor:
         return self.m(x)
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from agrikern import layers
-from agrikern.layers.fusion import Layer, fused
-from agrikern.layers.fusion.loop import LayerLoop
+from agrikern.layers.base import Layer
 from agrikern.models.blocks import BLOCKS, Inputs
 from agrikern.models.budget import Budget
 from agrikern.models.grammar import Description, ModelError, Row, parse_value
@@ -85,7 +84,6 @@ class Detector(Layer):
     def stride(self) -> Tensor:
         return self.model[-1].stride
 
-    @fused(LayerLoop.of)
     def forward(self, x: Any) -> Any:
         kept: list[Any] = []
         for layer in self.model:

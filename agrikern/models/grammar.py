@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from torch import nn
 
-from agrikern.layers.fusion.loop import Route, route
+Route = int | tuple[int, ...]
 
 MAX_BYTES = 1 << 20
 MAX_ROWS = 2000
@@ -192,3 +192,10 @@ class Description:
         names = {"nc": self.num_classes, "anchors": self.anchors}
         values = [parse_value(argument, names) for argument in arguments]
         return Row(sources, route(sources, index), repeats, module, values)
+
+
+def route(sources: int | list[int], index: int) -> Route:
+    """A layer's `f` as absolute rows. Row −1 is the image."""
+    if isinstance(sources, int):
+        return sources + index if sources < 0 else sources
+    return tuple(source + index if source < 0 else source for source in sources)

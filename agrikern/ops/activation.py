@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 KINDS = ("none", "silu", "relu", "leaky_relu", "gelu")  # kernels know a kind by its position
+CODES = {kind: code for code, kind in enumerate(KINDS)}
 
 
 class Activation(NamedTuple):
@@ -21,7 +22,7 @@ class Activation(NamedTuple):
 
     @property
     def code(self) -> int:
-        return KINDS.index(self.kind)
+        return CODES[self.kind]
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.kind == "silu":

@@ -1,13 +1,14 @@
-"""An op's declaration, and the choice between its kernels and its reference."""
+"""An op's declaration, the choice between its kernels and its reference, and the log of those."""
 
 import importlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from agrikern.parity import first_use
 from agrikern.parity.case import Case
@@ -25,6 +26,7 @@ class Choice(NamedTuple):
     op: str
     side: str  # "cpu", "gpu" or "reference"
     reason: str = ""  # why it was the reference
+    block: Callable[[], nn.Module | None] | None = None  # a weak reference to the module it ran for
 
     def __str__(self) -> str:
         return f"{self.op}: {self.side}" + (f" ({self.reason})" if self.reason else "")
@@ -39,12 +41,7 @@ def record_choices() -> AbstractContextManager[list[Choice]]:
     return setting(_choices, choices)  # type: ignore[arg-type]
 
 
-def unrecorded() -> AbstractContextManager[object]:
-    return setting(_choices, None)
-
-
-def is_recording() -> bool:
-    return _choices.get() is not None
+current_log = _choices.get  # the list of the innermost `record_choices`, or None
 
 
 OPS: "dict[str, Op]" = {}  # every op, once agrikern.ops is imported

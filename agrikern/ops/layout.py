@@ -1,25 +1,47 @@
 """Moves maps between NCHW and channels-last. Both directions are differentiable."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from agrikern.runtime import native
+from agrikern.runtime import internals, native
 from agrikern.runtime.backend import KernelError, needs_graph, needs_reference, side_for
-from agrikern.runtime.maps import is_channels_last, new_map, pixel_stride, with_huge_pages
+from agrikern.runtime.maps import (
+    MapSpec,
+    cast,
+    is_channels_last,
+    new_map,
+    pixel_stride,
+    with_huge_pages,
+)
 
 
 def channels_last(x: Tensor) -> Tensor:
     """`x` itself if kernels can read it in place, and otherwise a channels-last copy."""
-    if pixel_stride(x) is not None:
+    if x.is_contiguous(memory_format=torch.channels_last) or pixel_stride(x) is not None:
         return x
     if x.is_contiguous() and _has_kernel(x):
         return _Transpose.apply(x) if needs_graph(x) else _transpose(x)
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def conversion_loses(x: Tensor) -> str | None:
+def as_read(x: Any, dtype: torch.dtype) -> tuple[Any, Callable[[Tensor], Tensor] | None]:
+    """How a kernel of this dtype sees maps like x, and what converts them if they need that.
+
+    The first is a MapSpec. Both are None if x is.
+    """
+    if x is None:
+        return None, None
+    stride = pixel_stride(x)
+    spec = MapSpec(tuple(x.shape), dtype, x.device, stride or x.shape[1])
+    if stride is not None and x.dtype is dtype:
+        return spec, None
+    return spec.dense(), lambda x: channels_last(cast(x, dtype))
+
+
+def nchw_fallback_reason(x: Tensor) -> str | None:
     """For an op of one light pass: the reason to leave an NCHW input to PyTorch at inference."""
     planar = x.is_contiguous() and pixel_stride(x) is None
     return "converting from NCHW and back costs more than fusing saves" if planar else None
@@ -70,4 +92,6 @@ class _Transpose(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if internals.is_batched(grad):
+            return grad
         return in_layout(grad, keep_channels_last=False) if ctx.was_planar else channels_last(grad)

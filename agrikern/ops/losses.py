@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from agrikern.ops.autograd import first_order
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -28,11 +29,11 @@ class WithSlopes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
         losses, slopes = kernel(x)
-        ctx.save_for_backward(slopes)
+        ctx.save_for_backward(slopes, x)
         return losses
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        (slopes,) = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[None, Tensor]:
+        slopes, _ = saved
         return None, slopes * (grad if slopes.ndim == 1 else grad[:, None])

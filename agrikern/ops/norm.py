@@ -11,18 +11,6 @@ from agrikern.runtime.backend import is_plain
 from agrikern.runtime.maps import cast, check_tensor, companion_dtypes
 
 
-class Tracking(NamedTuple):
-    """Running state that the kernel which takes a batch's statistics updates."""
-
-    mean: Tensor | None = None
-    var: Tensor | None = None
-    batches: Tensor | None = None
-    momentum: float = 0.0
-
-
-UNTRACKED = Tracking()
-
-
 class Norm(NamedTuple):
     """The state of a BatchNorm2d, with the same meanings. Training updates the running tensors."""
 
@@ -65,19 +53,20 @@ class Norm(NamedTuple):
         if (self.running_mean is None) != (self.running_var is None):
             raise ValueError("norm needs both running_mean and running_var, or neither")
 
-    def tracking(self) -> Tracking:
-        """UNTRACKED unless the state is a module's usual one. Any other is left to `track`."""
-        _, _, mean, var, _, momentum, training, batches = self
-        if not training or mean is None or var is None or batches is None or momentum is None:
-            return UNTRACKED
-        is_usual = (
-            mean.dtype is var.dtype is torch.float32
+    @property
+    def is_tracked_by_kernels(self) -> bool:
+        """Whether its state is a training module's usual one. Any other is left to `track`."""
+        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        if not self.training or mean is None or var is None or batches is None:
+            return False
+        return (
+            self.momentum is not None
+            and mean.dtype is var.dtype is torch.float32
             and mean.is_contiguous()
             and var.is_contiguous()
             and is_plain(batches)
             and (batches.dtype, batches.shape, batches.device) == (torch.int64, (), mean.device)
         )
-        return Tracking(mean, var, batches, float(momentum)) if is_usual else UNTRACKED
 
     def count_batch(self) -> float:
         """Counts a training batch, and returns its weight in the running statistics."""
@@ -97,11 +86,6 @@ class Norm(NamedTuple):
             batch = [cast(mean, running[0].dtype), cast(unbiased_var, running[1].dtype)]
             torch._foreach_lerp_(running, batch, momentum)
 
-    def epilogue(self, activation: Activation) -> "Epilogue":
-        """With the running statistics."""
-        mean, var = self.running_mean, self.running_var
-        return Epilogue(mean, var, self.weight, self.bias, self.eps, activation)
-
 
 class Epilogue(NamedTuple):
     """act((z − mean) · weight / √(var + eps) + bias), per channel. None is the neutral value."""
@@ -112,9 +96,8 @@ class Epilogue(NamedTuple):
     bias: Tensor | None = None
     eps: float = 0.0
     activation: Activation = IDENTITY
-    gate: Tensor | None = (
-        None  # NAM's, [3, C] in fp32: y becomes y · σ((y − row 0) · row 1 + row 2)
-    )
+    # NAM's, [3, C] in fp32: y becomes y · σ((y − row 0) · row 1 + row 2)
+    gate: Tensor | None = None
     multiplies: bool = False  # by the residual, as gnconv does; in the depthwise kernels only
 
     @property
@@ -122,16 +105,22 @@ class Epilogue(NamedTuple):
         return self.mean, self.var, self.weight, self.bias
 
 
+NO_EPILOGUE = Epilogue()
+
+
 def check_norm(norm: object) -> None:
     if norm is not None and not isinstance(norm, Norm):
         raise TypeError(f"norm must be a Norm, such as Norm.of(bn), got {type(norm).__name__}")
 
 
-def inference_epilogue(bias: Tensor | None, norm: Norm | None, activation: Activation) -> Epilogue:
-    """For a conv's bias, then a norm with running statistics."""
+def norm_operands(norm: Norm | None) -> tuple[Tensor | None, ...]:
+    """γ, β, the running mean and variance, and the count of batches."""
+    return (None,) * 5 if norm is None else (*norm.tensors, norm.num_batches_tracked)
+
+
+def with_operands(norm: Norm | None, *operands: Tensor | None) -> Norm | None:
+    """The same settings with other tensors, in the order of `norm_operands`."""
     if norm is None:
-        return Epilogue(bias=bias, activation=activation)
-    epilogue = norm.epilogue(activation)
-    if bias is not None and epilogue.mean is not None:
-        return epilogue._replace(mean=epilogue.mean.float() - bias)
-    return epilogue
+        return None
+    weight, bias, mean, var, batches = operands
+    return Norm(weight, bias, mean, var, norm.eps, norm.momentum, norm.training, batches)

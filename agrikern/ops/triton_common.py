@@ -36,6 +36,7 @@ def contiguous(parameter: Tensor | None) -> Tensor | None:
 
 
 def epilogue_args(epilogue: Epilogue) -> dict[str, Any]:
+    """In the order in which every kernel takes them."""
     mean, var, weight, bias = map(contiguous, epilogue.tensors)
     activation = epilogue.activation
     scalars = {"eps": float(epilogue.eps), "slope": float(activation.slope), "ACT": activation.code}

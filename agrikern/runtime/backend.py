@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+
+from agrikern.runtime import internals
 
 BACKENDS = ("auto", "reference", "cpu", "gpu")
 T = TypeVar("T")
@@ -88,13 +89,7 @@ def report_failure(message: str, instead: str = "Plain PyTorch runs instead") ->
 
 def is_tracing() -> bool:
     """True where ops are being recorded or transformed, which would miss a raw-pointer kernel."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or internals.is_transforming()
 
 
 def is_plain(value: object) -> bool:
@@ -117,13 +112,13 @@ def needs_reference(*values: object) -> bool:
     return False
 
 
-def needs_graph(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+def needs_graph(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give a conv or matmul of this tensor, if it applies."""
-    if not torch._C._is_any_autocast_enabled() or tensor.dtype is torch.float64:
+    if not internals.may_autocast() or tensor.dtype is torch.float64:
         return None
     device = tensor.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
@@ -132,7 +127,5 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     """For matmuls on this tensor's device that must keep their operands' precision."""
-    active = torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(
-        tensor.device.type
-    )
+    active = internals.may_autocast() and torch.amp.is_autocast_available(tensor.device.type)
     return torch.autocast(tensor.device.type, enabled=False) if active else nullcontext()

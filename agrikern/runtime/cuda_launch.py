@@ -108,6 +108,19 @@ def _function(kernel: Kernel, index: int) -> Any:
     return _unwrap(driver.cuModuleGetFunction(_unwrap(driver.cuModuleLoadData(code)), name))
 
 
+def new_stream(index: int) -> int:
+    """A stream of our own. PyTorch deals out the same 32 again and again."""
+    from cuda.bindings import driver
+
+    _unwrap(driver.cuCtxPushCurrent(_primary_context(index)))
+    try:
+        return int(
+            _unwrap(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        )
+    finally:
+        _unwrap(driver.cuCtxPopCurrent())
+
+
 def submit(launch: Launch, on: Tensor) -> None:
     """Runs a kernel on the device of `on`, in that device's current stream."""
     from cuda.bindings import driver

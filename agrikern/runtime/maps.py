@@ -3,7 +3,10 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +45,41 @@ def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """An uninitialised channels-last map with the dtype and device of `like`."""
     batch, channels, height, width = shape or like.shape
     strides = (height * width * channels, 1, width * channels, channels)
-    return with_huge_pages(like.new_empty_strided((batch, channels, height, width), strides))
+    x = like.new_empty_strided((batch, channels, height, width), strides)
+    return with_huge_pages(x) if x.nbytes >= 2 * HUGE_PAGE else x
+
+
+class MapSpec(NamedTuple):
+    """All that a kernel needs to know of a map, but its address."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    stride: int  # between pixels
+
+    def dense(self, shape: Sequence[int] | None = None) -> "MapSpec":
+        """What `new_map` makes."""
+        shape = tuple(shape or self.shape)
+        return self._replace(shape=shape, stride=shape[1])
+
+    def half(self) -> "MapSpec":
+        """Either half of the channels, in place."""
+        batch, channels, height, width = self.shape
+        return self._replace(shape=(batch, channels // 2, height, width))
+
+    def allocator(self) -> Callable[[], Tensor]:
+        """Makes uninitialised dense maps."""
+        _, channels, height, width = self.shape
+        strides = (height * width * channels, 1, width * channels, channels)
+        new = partial(
+            torch.empty_strided, self.shape, strides, dtype=self.dtype, device=self.device
+        )
+        is_large = prod(self.shape) * self.dtype.itemsize >= 2 * HUGE_PAGE
+        return (lambda: with_huge_pages(new())) if is_large and self.device.type == "cpu" else new
+
+
+def is_map(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point()
 
 
 def with_huge_pages(x: Tensor) -> Tensor:

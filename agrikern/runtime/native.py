@@ -1,28 +1,24 @@
-"""Loads the CPU kernels, and is the only place where tensors become pointers."""
+"""Loads the CPU kernels, calls them, and spells tensors as their arguments."""
 
 import ctypes
 import functools
 import importlib
 import os
 import threading
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from agrikern.runtime.backend import KernelError, is_plain, setting
-from agrikern.runtime.maps import pixel_stride, with_huge_pages
+from agrikern.runtime.backend import KernelError, setting
+from agrikern.runtime.maps import MapSpec, pixel_stride, with_huge_pages
 
 DTYPES = (torch.float32, torch.bfloat16)  # in the order of DType in map.h
 NO_MAP = (0, 0, 0, 0, 0, 0, 0)
-
-# A kernel with all but its maps and residual chosen. Those must be as the ones it was made for, in
-# type, shape, strides and dtype.
-Bound = Callable[[Sequence[Tensor], Tensor | None], Tensor]
+_PLAIN = (Tensor, nn.Parameter)
 
 _level = ContextVar("level", default=os.environ.get("AGRIKERN_ISA") or None)
 
@@ -93,7 +89,8 @@ def release_scratch() -> None:
 
 def call(kernel: str, *arguments: object) -> None:
     """Runs a kernel of csrc/cpu/kernels.h. The caller keeps its tensors alive meanwhile."""
-    function, threads = getattr(library(), kernel), torch.get_num_threads()
+    function = getattr(_library(_level.get()), kernel)
+    threads = torch.get_num_threads()
     while needed := function(threads, _scratch.address, _scratch.size, *arguments):
         release_scratch()  # first, so that the old and the new are never both held
         _scratch.buffer = with_huge_pages(torch.empty(needed, dtype=torch.uint8, device="cpu"))
@@ -102,7 +99,12 @@ def call(kernel: str, *arguments: object) -> None:
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     """The address of a tensor whose strides the caller passes along."""
-    if is_plain(tensor) and tensor.is_cpu and tensor.dtype is dtype and (at := tensor.data_ptr()):
+    if (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.dtype is dtype
+        and (at := tensor.data_ptr())
+    ):
         return at
     raise KernelError(f"a CPU kernel needs a plain {dtype} tensor with memory, got {tensor!r}")
 
@@ -123,10 +125,16 @@ def view(x: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple[int, ...
     """A Map of map.h."""
     if x is None:
         return NO_MAP
-    stride = pixel_stride(x)
+    shape = x.shape
+    stride = shape[1] if x.is_contiguous(memory_format=torch.channels_last) else pixel_stride(x)
     if stride is None:
         raise KernelError(f"a CPU kernel needs a channels-last map, got strides {x.stride()}")
-    return (address(x, dtype), DTYPES.index(dtype), *x.shape, stride)
+    return (address(x, dtype), DTYPES.index(dtype), *shape, stride)
+
+
+def layout(spec: MapSpec | None) -> tuple[int, ...]:
+    """A Map of map.h without its address, for a map that a plan has checked."""
+    return NO_MAP[1:] if spec is None else (DTYPES.index(spec.dtype), *spec.shape, spec.stride)
 
 
 def fresh_view(x: Tensor) -> tuple[int, ...]:
@@ -148,7 +156,9 @@ def new_floats(*shape: int) -> Tensor:
 
 def whole(tensor: Tensor | None) -> int:
     """The address of a contiguous fp32 tensor whose shape was checked, or null for None."""
-    return 0 if tensor is None else dense(tensor, tensor.numel())
+    if tensor is None:
+        return 0
+    return address(tensor) if tensor.is_contiguous() else dense(tensor, tensor.numel())
 
 
 def spans_of(x: Tensor) -> int:

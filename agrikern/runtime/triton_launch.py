@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from agrikern.runtime.cuda_graphs import CAPTURE_LOCK
 
 # 4 warps move 2,048 elements as two 16-byte accesses a thread in half precision.
 TILE_ELEMENTS = 2048
 MULTIPROCESSORS = 132  # of an H100
 TARGET_BLOCKS = 512  # about four for each
 MAX_IMAGE_SPANS = 64
+MAX_HANDLES = 64  # of one kernel and grid
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -83,13 +87,63 @@ class Spans(NamedTuple):
         )
 
 
+def _specialization(value: Any) -> Any:
+    """At least all that Triton compiles a kernel for."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.data_ptr() % 16
+    return tuple(map(_specialization, value)) if type(value) is tuple else value
+
+
+class BoundKernel:
+    """A kernel with its grid and `constants` chosen. A call gives its other arguments, in order.
+
+    It keeps the compiled handles, which launch in half the time that `kernel[grid](...)` takes.
+    """
+
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device, /, **constants: Any
+    ) -> None:
+        self._kernel = kernel
+        self._grid = (*grid, 1, 1)[:3]
+        self._device = device.index if device.type == "cuda" else None
+        self._constants = tuple(constants.values())
+        given = [name for name in kernel.arg_names if name not in constants] + list(constants)
+        self._in_order = itemgetter(*map(given.index, kernel.arg_names))
+        self._handles: dict[Any, Callable[..., None]] = {}
+
+    def __call__(self, *given: Any) -> None:
+        """Runs in the current stream of the kernel's device."""
+        if self._device is not None and self._device != torch.cuda.current_device():
+            with torch.cuda.device(self._device):
+                self(*given)
+            return
+        arguments = self._in_order(given + self._constants)
+        key = tuple(
+            [
+                (x.dtype, x.data_ptr() % 16)
+                if isinstance(x, Tensor)
+                else _specialization(x)
+                if type(x) is tuple
+                else x
+                for x in given
+            ]
+        )
+        if handle := self._handles.get(key):
+            handle(*arguments)
+        elif compiled := self._kernel[self._grid](*arguments):  # the interpreter gives none
+            if len(self._handles) >= MAX_HANDLES:
+                self._handles.clear()
+            self._handles[key] = compiled[self._grid]
+
+
+_bound = functools.lru_cache(maxsize=4096)(BoundKernel)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **constants: Any) -> None:
-    """Runs a kernel on the device of `on`, in that device's current stream."""
-    if on.is_cuda and on.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(on.device):
-            kernel[grid](*args, **constants)
-    else:
-        kernel[grid](*args, **constants)
+    """Runs a kernel on the device of `on`. For a launcher that no plan binds."""
+    named = {name: x for name, x in constants.items() if name.isupper()}
+    rest = [constants[name] for name in kernel.arg_names[len(args) :] if name not in named]
+    _bound(kernel, grid, on.device, **named)(*args, *rest)
 
 
 def graph_seconds(run: Callable[[], object], calls: int = 10) -> float:
@@ -97,7 +151,7 @@ def graph_seconds(run: Callable[[], object], calls: int = 10) -> float:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    with CAPTURE_LOCK, torch.cuda.stream(stream):
         run()
         stream.synchronize()
         # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.

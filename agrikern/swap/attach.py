@@ -1,26 +1,40 @@
-"""`accelerate` and `restore`.
+"""`accelerate` and `restore`."""
 
-The forward methods of a block's class are wrapped, and an instance opts in with a plain flag. That
-survives the hosts' `fuse()`, deep copies and pickling.
-"""
-
-from functools import partial
+from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 
-from agrikern.layers.fusion import Layer, Refusal, Step, fused
-from agrikern.layers.fusion.leaves import Child
-from agrikern.layers.fusion.wrapper import FLAG, binder_of
-from agrikern.swap import recognize
-from agrikern.swap.matchers import loop
+from agrikern.program.guard import Guard
+from agrikern.program.ir import Refusal
+from agrikern.recognize.modules import (
+    CACHE,
+    FLAG,
+    LOOP_METHODS,
+    Method,
+    has_layer_loop,
+    is_sealed,
+    is_torch_class,
+    unwrapped,
+)
+from agrikern.recognize.proofs import recognize
+from agrikern.swap.hosts.ultralytics import is_facade, set_training_callback
+from agrikern.swap.wrapper import wrap
 
 M = TypeVar("M", bound=nn.Module)
 
-
-def is_torch_class(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == "torch"
+ARITIES = (
+    None,
+    2,
+    3,
+    4,
+    1,
+    5,
+    6,
+    7,
+    8,
+)  # what a block might be given: one map, or a list of so many
 
 
 def check_model(model: object) -> None:
@@ -28,84 +42,65 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def entry_method(block: nn.Module) -> Any:
-    """The bound method that holds the block's computation."""
-    names = [name for name in loop.METHODS if hasattr(block, name)] if loop.layers_of(block) else []
-    return getattr(block, names[0] if names else "forward")
-
-
-def describe(block: nn.Module) -> Step:
-    """The block's fused forward, whether or not it is switched on. Raises Refusal for none."""
-    if (function := _class_method(block, entry_method(block))) is None:
-        raise Refusal("its forward is PyTorch's own, or was replaced on the instance")
-    step = (binder_of(function) or partial(recognize.bind, method=function))(block)
-    if not any(
-        part.kind or (isinstance(part, Child) and getattr(part.module, FLAG, False))
-        for part in step.walk()
-        if part.kind != "chain"
-    ):
-        raise Refusal("none of its parts has a kernel")
-    return step
-
-
-def _methods(cls: type) -> dict[str, FunctionType]:
-    """A class's own forwards. The hosts' `fuse()` switches an instance from one to another."""
-    if is_torch_class(cls):
-        return {}
-    return {
-        name: method
-        for name, method in vars(cls).items()
-        if isinstance(method, FunctionType) and ("forward" in name or name in loop.METHODS)
-    }
-
-
-def _class_method(block: nn.Module, bound: Any) -> FunctionType | None:
-    """What the block's class now holds for a method that is bound to the block."""
-    if not isinstance(bound, MethodType) or bound.__self__ is not block:
-        return None
-    methods = (method for cls in type(block).__mro__ for method in _methods(cls).values())
-    return next(
-        (m for m in methods if bound.__func__ in (m, binder_of(m) and vars(m)["plain"])), None
-    )
-
-
-def _wrap(block: nn.Module) -> None:
-    current = entry_method(block).__name__
-    for cls in type(block).__mro__:
-        for name, method in _methods(cls).items():
-            if binder_of(method) is None and (name == current or not loop.layers_of(block)):
-                if not hasattr(cls, FLAG):
-                    setattr(cls, FLAG, False)
-                setattr(cls, name, fused(partial(recognize.bind, method=method))(method))
-    # A fused instance holds the method as it was when `fuse()` ran, which may be unwrapped.
-    if wrapped := _class_method(block, block.__dict__.get("forward")):
-        block.__dict__["forward"] = MethodType(wrapped, block)
-
-
-def is_facade(model: nn.Module) -> bool:
-    """Whether it is ultralytics' `YOLO`, which holds the network and drives training."""
-    return {"callbacks", "predictor", "trainer"} <= vars(model).keys()
-
-
 def network_of(model: Any) -> nn.Module:
     check_model(model)
     return network_of(model.model) if is_facade(model) else model
 
 
+def _methods(block: nn.Module) -> Iterator[tuple[type, str]]:
+    """Its classes' own forwards. The hosts' `fuse()` switches an instance from one to another."""
+    loops = [name for name in LOOP_METHODS if hasattr(block, name)] if has_layer_loop(block) else []
+    for cls in type(block).__mro__:
+        for name, method in list(vars(cls).items()) if not is_torch_class(cls) else ():
+            is_entry = name == loops[0] if loops else "forward" in name
+            if is_entry and isinstance(method, FunctionType):
+                yield cls, name
+
+
+def entry_method(block: nn.Module) -> Method:
+    """The plain function that holds the block's computation. Raises Refusal if we cannot wrap it."""
+    names = [name for _, name in _methods(block)]
+    bound = getattr(block, names[0] if names and names[0] in LOOP_METHODS else "forward")
+    wrappable = [unwrapped(vars(cls)[name]) for cls, name in _methods(block)]
+    is_own = isinstance(bound, MethodType) and bound.__self__ is block
+    if is_sealed(block) or not is_own or unwrapped(bound.__func__) not in wrappable:
+        raise Refusal("its forward is PyTorch's own, or was replaced on the instance")
+    return unwrapped(bound.__func__)
+
+
+def _is_wanted(block: nn.Module) -> bool:
+    """A block around convs is recognised at its first call. Any other must be a known one now."""
+    try:
+        method = entry_method(block)
+    except Refusal:
+        return False
+    if any(isinstance(part, nn.Conv2d) for part in block.modules()):
+        return True
+    for arity in ARITIES:
+        try:
+            recognize(block, method, arity, Guard(block))
+        except Refusal:
+            continue
+        return True
+    return False
+
+
+def _switch_on(block: nn.Module) -> None:
+    for cls, name in _methods(block):
+        wrap(cls, name)
+    # A fused instance holds the method as it was when `fuse()` ran, which may be unwrapped.
+    own = vars(block).get("forward")
+    for cls, name in _methods(block) if isinstance(own, MethodType) else ():
+        if unwrapped(vars(cls)[name]) is getattr(own, "__func__", None):
+            vars(block)["forward"] = MethodType(vars(cls)[name], block)
+    if vars(block).get(FLAG) is not True:
+        vars(block)[FLAG] = True
+
+
 def _accelerate_trainer(trainer: Any) -> None:
-    """The trainer builds its own model. Its DDP workers get this callback too, by its name."""
     accelerate(trainer.model)
     if trainer.ema:
         accelerate(trainer.ema.ema)
-
-
-def _set_training_callback(facade: Any, wanted: bool) -> None:
-    event = "on_pretrain_routine_end"
-    others = [
-        callback for callback in facade.callbacks[event] if callback is not _accelerate_trainer
-    ]
-    facade.callbacks[event] = others + [_accelerate_trainer] * wanted
-    facade.predictor = None  # it holds a copy of the network as it was
 
 
 def accelerate(model: M) -> M:
@@ -116,18 +111,12 @@ def accelerate(model: M) -> M:
     """
     check_model(model)
     if is_facade(model):
-        _set_training_callback(model, wanted=True)
-    for block in reversed(list(model.modules())):  # children first
-        if isinstance(block, Layer):
-            block.__dict__.pop(FLAG, None)
-            if binder_of(block.forward):
-                continue
-        try:
-            describe(block)
-        except Refusal:
-            continue
-        _wrap(block)
-        block.__dict__[FLAG] = True
+        set_training_callback(model, _accelerate_trainer, wanted=True)
+    for block in model.modules():
+        if getattr(type(block), FLAG, False):  # one of our layers
+            vars(block).pop(FLAG, None)
+        elif not is_facade(block) and _is_wanted(block):
+            _switch_on(block)
     return model
 
 
@@ -135,10 +124,10 @@ def restore(model: M) -> M:
     """Switches every block back to its plain PyTorch forward, in place."""
     check_model(model)
     if is_facade(model):
-        _set_training_callback(model, wanted=False)
+        set_training_callback(model, _accelerate_trainer, wanted=False)
     for block in model.modules():
-        if isinstance(block, Layer):
-            block.__dict__[FLAG] = False
-        else:
-            block.__dict__.pop(FLAG, None)
+        vars(block).pop(CACHE, None)
+        vars(block).pop(FLAG, None)
+        if getattr(type(block), FLAG, False):
+            vars(block)[FLAG] = False
     return model

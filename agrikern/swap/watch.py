@@ -10,9 +10,10 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from agrikern.layers.fusion.wrapper import FLAG, own_hooks
+from agrikern.recognize.modules import FLAG, is_sealed
 from agrikern.runtime.backend import is_tracing
 from agrikern.swap.attach import accelerate
+from agrikern.swap.region import own_hooks
 
 
 def _is_being_built() -> bool:
@@ -29,7 +30,7 @@ def accelerating(report: Callable[[nn.Module], None]) -> Iterator[None]:
     seen = weakref.WeakSet[nn.Module]()
 
     def hook(module: nn.Module, _: Any) -> None:
-        if is_tracing() or not module._modules or module in seen:
+        if is_tracing() or is_sealed(module) or not module._modules or module in seen:
             return
         # Ours are born accelerated, a replica has its original's flags, and False is a decision.
         is_settled = vars(module).get(FLAG) is False or vars(module).get("_is_replica")

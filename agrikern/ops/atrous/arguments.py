@@ -10,6 +10,7 @@ from agrikern.runtime.maps import check_map, check_tensor, matmul_dtypes
 
 RATE = 3  # of the far branch's dilation and padding
 POOL = 5  # the side of the mean that the switch reads
+TENSORS = 8  # in an Atrous
 
 
 class Pointwise(NamedTuple):
@@ -25,6 +26,11 @@ class Atrous(NamedTuple):
     pre_context: Pointwise
     switch: Pointwise
     post_context: Pointwise
+
+    @classmethod
+    def of(cls, near: Tensor, far: Tensor, *convs: Tensor) -> "Atrous":
+        """From what `tensors` gives."""
+        return cls(near, far, Pointwise(*convs[:2]), Pointwise(*convs[2:4]), Pointwise(*convs[4:]))
 
     @property
     def filters(self) -> tuple[Filter, Filter]:

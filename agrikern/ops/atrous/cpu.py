@@ -27,7 +27,7 @@ def add_context(
     out: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     """epilogue(x + offsets + gains · direction). Without `gains`, also projects on `direction`."""
-    vector, args = native.floats(direction), EpilogueArgs(epilogue, x.shape[1])
+    vector, args = native.floats(direction), EpilogueArgs(epilogue)
     projected = (
         new_floats(len(x), 1, *x.shape[2:]) if direction is not None and gains is None else None
     )

@@ -17,13 +17,16 @@ def standardize(weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     return torch.addcmul(beta.to(rows.dtype), normal, gamma.to(rows.dtype) * ratio**0.5)
 
 
-def local_mean(x: Tensor, stride: Pair) -> Tensor:
-    """Reflects by slicing, since F.pad's backward pass raises in deterministic mode."""
+def reflected(x: Tensor, dim: int) -> Tensor:
+    """Padded for the mean. By slicing, since F.pad's backward pass raises in deterministic mode."""
     border = POOL // 2
-    for dim in (2, 3):
-        before, after = x.narrow(dim, 1, border), x.narrow(dim, -border - 1, border)
-        x = torch.cat((before.flip(dim), x, after.flip(dim)), dim)
-    return F.avg_pool2d(x, POOL, stride)
+    before = x.narrow(dim, 1, border)
+    after = x.narrow(dim, -border - 1, border)
+    return torch.cat((before.flip(dim), x, after.flip(dim)), dim)
+
+
+def local_mean(x: Tensor, stride: Pair) -> Tensor:
+    return F.avg_pool2d(reflected(reflected(x, dim=2), dim=3), POOL, stride)
 
 
 def switchable_atrous_conv(

@@ -1,20 +1,26 @@
 """BiFPN's fusion: normalising, upsampling, the sum and the activation in one pass."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from agrikern.ops.activation import Activation
+from agrikern.ops.autograd import first_order
 from agrikern.ops.bifpn import reference
 from agrikern.ops.bifpn.reference import NORMALIZATIONS
 from agrikern.ops.conv.arguments import Source, as_sources
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import channels_last, in_layout
-from agrikern.runtime.backend import needs_graph, needs_reference
+from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.layout import in_layout as in_layout
+from agrikern.ops.operation import Operation, Run, converting
+from agrikern.runtime.backend import needs_graph as needs_graph
+from agrikern.runtime.backend import needs_reference as needs_reference
+from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import (
     check_map,
     check_tensor,
@@ -50,37 +56,54 @@ def weighted_sum(
     ŵ is w / (Σw + eps) for "linear", the same of ReLU(w) for "relu", w / (ΣSiLU(w) + eps) for
     "silu", softmax(w) for "softmax", and w itself for "none".
     """
-    sources, weighting = (
-        as_sources("maps", maps),
-        Weighting(normalization, eps, Activation.of(activation)),
-    )
+    sources = as_sources("maps", maps)
     reference.check_normalization(normalization)
-    tensors, upsampled, scales = zip(*sources, strict=True)
-    if any(scale is not None for scale in scales):
+    if any(source.scale is not None for source in sources):
         raise ValueError("maps must have no scale of their own: `weights` scales them")
-    if needs_reference(*tensors, weights):
-        return reference.weighted_sum(sources, weights, *weighting)
-    _check(sources, weights)
-    kernels = OP.kernels(
-        tensors[0], unless=f"over {MAX_SOURCES} maps" if len(sources) > MAX_SOURCES else None
-    )
-    if kernels is None:
-        return reference.weighted_sum(sources, weights, *weighting)
+    return WeightedSum(
+        sources, weights, Weighting(normalization, eps, Activation.of(activation))
+    ).run()
 
-    # Without upsampling the op is pointwise, so NCHW memory can be read as channels-last.
-    planar = not any(upsampled) and all(x.is_contiguous() for x in tensors)
-    batch, channels, height, width = tensors[0].shape
-    inputs = [
-        x.view(batch, height, width, channels).permute(0, 3, 1, 2) if planar else channels_last(x)
-        for x in tensors
-    ]
-    if needs_graph(weights, *inputs):
-        y = _WeightedSum.apply(kernels, weighting, upsampled, weights, *inputs)
-    else:
-        y = _forward(kernels, list(map(Source, inputs, upsampled)), weights, weighting)
-    if planar:
-        return y.permute(0, 2, 3, 1).view(y.shape)
-    return in_layout(y, is_channels_last(tensors[0]))
+
+@dataclass
+class WeightedSum(Operation):
+    name = OP.name
+
+    sources: Sequence[Source]
+    weights: Tensor
+    weighting: Weighting
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.weights, *[source.tensor for source in self.sources]
+
+    def reference(self, weights: Tensor, *maps: Tensor) -> Tensor:  # type: ignore[override]
+        sources = [Source(x, source.upsample) for x, source in zip(maps, self.sources, strict=True)]
+        return reference.weighted_sum(sources, weights, *self.weighting)
+
+    def check(self) -> None:
+        _check(self.sources, self.weights)
+
+    def plan(self) -> Run | None:
+        maps, upsampled, _ = zip(*self.sources, strict=True)
+        unless = f"over {MAX_SOURCES} maps" if len(maps) > MAX_SOURCES else None
+        kernels = OP.kernels(maps[0], unless=unless)
+        if kernels is None:
+            return None
+        run = partial(direct_apply(_WeightedSum), kernels, self.weighting, upsampled)
+        if any(upsampled) or not all(map(nchw_fallback_reason, maps)):
+            return converting(run, [None, *(as_read(x, x.dtype)[1] for x in maps)])
+
+        # Without upsampling the op is pointwise, so NCHW memory can be read as channels-last.
+        shape = batch, channels, height, width = maps[0].shape
+
+        def on_planes(weights: Tensor, *planar: Tensor) -> Tensor:
+            views = [x.view(batch, height, width, channels).permute(0, 3, 1, 2) for x in planar]
+            return run(weights, *views).permute(0, 2, 3, 1).view(shape)
+
+        return on_planes
+
+    def keeps_channels_last(self) -> bool:
+        return is_channels_last(self.sources[0].tensor)
 
 
 def _check(sources: Sequence[Source], weights: Tensor) -> None:
@@ -115,9 +138,9 @@ class _WeightedSum(torch.autograd.Function):
         return _forward(kernels, list(map(Source, maps, upsampled)), weights, weighting)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weights, *maps), weighting = ctx.saved_tensors, ctx.weighting
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weights, *maps), weighting = saved, ctx.weighting
         sources, grads = list(map(Source, maps, ctx.upsampled)), list(map(new_map, maps))
         dots = ctx.kernels.backward(channels_last(grad), sources, weights, weighting.codes, grads)
         with torch.enable_grad():  # a handful of numbers

@@ -1,6 +1,7 @@
 """CIoU and SIoU. One kernel gives each box's loss and its analytic gradient."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from agrikern.ops.box_loss import reference
@@ -22,6 +23,19 @@ def siou_loss(pred: Tensor, target: Tensor, reduction: str = "none") -> Tensor:
     return box_loss(pred, target, "siou", reduction)
 
 
+def _measurable(boxes: Tensor, given_as: torch.dtype) -> Tensor:
+    """Gives an fp16 box of no size the least normal height.
+
+    The slope of a box's aspect grows as 1 / size, which would pass fp16's range.
+    """
+    if given_as is not torch.float16:
+        return boxes
+    least = torch.finfo(torch.float16).smallest_normal
+    sizes = (boxes[:, 2:] - boxes[:, :2]).detach()
+    is_point = (sizes.abs() < least).all(1, keepdim=True)
+    return boxes + F.pad((least - sizes[:, 1:]) * is_point, (3, 0))
+
+
 def box_loss(pred: Tensor, target: Tensor, kind: str, reduction: str = "none") -> Tensor:
     check_reduction(reduction)
     kernels = None
@@ -31,7 +45,8 @@ def box_loss(pred: Tensor, target: Tensor, kind: str, reduction: str = "none") -
             raise ValueError(f"pred must have shape (n, 4), got {tuple(pred.shape)}")
         check_tensor("target", target, pred.shape, pred.device, FLOATING)
     dtype = torch.promote_types(pred.dtype, target.dtype)
-    boxes, others = widened(pred.to(dtype)), widened(target.to(dtype))
+    boxes = _measurable(widened(pred.to(dtype)), pred.dtype)
+    others = _measurable(widened(target.to(dtype)), target.dtype)
     if not needs_reference(pred, target):
         kernels = OP.kernels(boxes)
     if kernels is None:

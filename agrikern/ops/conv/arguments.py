@@ -1,12 +1,18 @@
 """What a convolution reads, and the checks on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from agrikern.runtime.maps import check_map, check_tensor
+from agrikern.ops.activation import IDENTITY, Activation
+from agrikern.ops.norm import Norm, norm_operands, with_operands
+from agrikern.ops.operation import Operation
+from agrikern.runtime.backend import needs_graph
+from agrikern.runtime.maps import check_map, check_tensor, is_channels_last
 
 Pair = tuple[int, int]
 
@@ -87,6 +93,79 @@ class Filter(NamedTuple):
     packed: Tensor | None = None
     packed_for: str = ""  # of a snapshot: the CPU level whose panels `packed` holds, or "gpu"
     phases: "Filter | None" = None  # what phases.py runs on a coarse map
+
+
+@dataclass
+class ConvArguments(Operation):
+    """activation(norm(conv(sources))) + residual."""
+
+    sources: Sequence[Source]
+    filter: Filter
+    bias: Tensor | None = None
+    geometry: Geometry = POINTWISE
+    norm: Norm | None = None
+    activation: Activation = IDENTITY
+    residual: Tensor | None = None
+    add: Callable[[Tensor, Tensor], Tensor] = add  # of the result and the residual
+    gate: Tensor | None = None  # an Epilogue's, for inference with running statistics
+    concat_with_input: bool = False  # Ghost's x ‖ y, before the residual is added
+    has_constant_scales: bool = False  # so that they may go into a snapshot of the weight
+    recipes: Sequence[Any] = ()  # one for each source, or none
+    offers_recipe: bool = False
+
+    def operands(self) -> tuple[Any, ...]:
+        """FIRST_MAP of them, then each source's map, each one's recipe, and any scales."""
+        return (
+            self.filter.weight,
+            self.bias,
+            self.residual,
+            self.gate,
+            *norm_operands(self.norm),
+            *[source.tensor for source in self.sources],
+            *(self.recipes or [None] * len(self.sources)),
+            *[source.scale for source in self.sources if source.scale is not None],
+        )
+
+    def with_operands(self, *operands: Any) -> "ConvArguments":
+        """The same settings with other tensors."""
+        weight, bias, residual, gate, *norm = operands[:FIRST_MAP]
+        scales = list(operands[FIRST_MAP + 2 * len(self.sources) :])
+        sources = [
+            Source(operands[FIRST_MAP + i], upsample, None if scale is None else scales.pop(0))
+            for i, (_, upsample, scale) in enumerate(self.sources)
+        ]
+        return ConvArguments(
+            sources=sources,
+            filter=Filter(weight),
+            bias=bias,
+            geometry=self.geometry,
+            norm=with_operands(self.norm, *norm),
+            activation=self.activation,
+            residual=residual,
+            add=self.add,
+            gate=gate,
+            concat_with_input=self.concat_with_input,
+        )
+
+    def keeps_channels_last(self) -> bool:
+        maps = (source.tensor for source in self.sources)
+        return is_channels_last(self.filter.weight) or all(map(is_channels_last, maps))
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        batch, channels, *size = output_shape(self.sources, self.filter.weight, self.geometry)
+        return batch, 2 * channels if self.concat_with_input else channels, *size
+
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether all that follows the conv can be its epilogue."""
+        return not (self.norm and self.norm.uses_batch_statistics) and not needs_graph(
+            *self.operands()
+        )
+
+
+RESIDUAL = 2  # positions among the operands
+FIRST_MAP = 9
 
 
 def output_shape(sources: Sequence[Source], weight: Tensor, geometry: Geometry) -> tuple[int, ...]:

@@ -1,21 +1,21 @@
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from agrikern.ops.conv.arguments import Filter, Geometry, Source, output_shape
-from agrikern.ops.conv.gradients import pytorch_gradients
+from agrikern.ops.conv import pytorch
+from agrikern.ops.conv.arguments import Filter, Geometry, Source
 from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.parity.case import Shape
 from agrikern.runtime import native
-from agrikern.runtime.maps import new_map, widened
-from agrikern.runtime.native import dense, fresh_view, view
+from agrikern.runtime.maps import MapSpec, new_map, widened
+from agrikern.runtime.native import dense, fresh_view, layout, view
 
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
-NO_EPILOGUE = EpilogueArgs(Epilogue(), 0).fields
+NO_EPILOGUE_FIELDS = EpilogueArgs(Epilogue()).fields
 
 
 def refusal(
@@ -65,75 +65,80 @@ def prefers_winograd(weight: Shape, geometry: Geometry, shape: Shape, dot: bool 
     return winograd * (2 if dot else 1) < 9 * batch * height * width * in_channels * out_channels
 
 
-def _has_dot(x: Tensor) -> bool:
-    return x.dtype is torch.bfloat16 and native.library().has_dot()
+def _has_dot(dtype: torch.dtype) -> bool:
+    return dtype is torch.bfloat16 and native.library().has_dot()
 
 
-def bind(
-    sources: Sequence[Source],
+def bind_forward(
+    sources: Sequence[tuple[MapSpec, bool]],
     filter_: Filter,
     geometry: Geometry,
-    epilogue: Epilogue,
-    residual: Tensor | None,
-    gains: Tensor | None = None,
-) -> native.Bound:
-    """`gains` has one value per output pixel, which scales it before the residual is added."""
-    weight, packed, level, _ = filter_
-    shape, dtype, dot = output_shape(sources, weight, geometry), weight.dtype, _has_dot(weight)
-    args = EpilogueArgs(epilogue, shape[1], dense(gains, shape[0] * shape[2] * shape[3]))
-    if packed is not None and level == native.level():
-        fields = (0, *weight.shape, *weight.stride(), False)
-        panels = dense(packed, native.library().packed_size(fields, native.DTYPES.index(dtype)))
-    else:
-        fields, panels = _filter(weight := widened(weight)), 0
-    algorithm = WINOGRAD if prefers_winograd(weight.shape, geometry, shape, dot) else DIRECT
-    options = fields, panels, geometry[:3], algorithm
-    layouts = [(view(source.tensor, dtype)[1:], source.upsample) for source in sources]
-    residual_layout = view(residual, dtype)[1:]
+    residual_spec: MapSpec | None,
+    out_spec: MapSpec,
+) -> Callable[..., Tensor]:
+    """Each source is its map, and whether that is upsampled."""
+    shape = filter_.weight.shape
+    packed = filter_.packed if filter_.packed_for == native.level() else None
+    winograd = prefers_winograd(shape, geometry, out_spec.shape, _has_dot(out_spec.dtype))
+    method = geometry[:3], WINOGRAD if winograd else DIRECT
+    layouts = [(layout(spec), upsample) for spec, upsample in sources]
+    residual_layout = layout(residual_spec)
+    out_layout = layout(out_spec)
+    new_output = out_spec.allocator()
+    packed_fields = (0, *shape, *filter_.weight.stride(), False)
+    if packed is not None:
+        dense(packed, native.library().packed_size(packed_fields, out_layout[0]))
 
-    # `_kept` keeps alive what `options` points to.
-    def run(
-        maps: Sequence[Tensor], residual: Tensor | None, _kept: object = (weight, packed)
+    def forward(
+        maps: Sequence[Tensor],
+        weight: Tensor,
+        epilogue: Epilogue,
+        residual: Tensor | None,
+        gains: Tensor | None = None,
     ) -> Tensor:
-        out = new_map(maps[0], shape)
-        inputs = [((x.data_ptr(), *rest), up) for x, (rest, up) in zip(maps, layouts, strict=True)]
+        """`gains` has one value per output pixel, which scales it before the residual is added."""
+        if packed is not None:
+            filter_args = packed_fields, packed.data_ptr()
+        else:
+            weight = weight if weight.dtype is torch.float32 else weight.float()
+            filter_args = (weight.data_ptr(), *shape, *weight.stride(), False), 0
+        inputs = []
+        for x, (x_layout, upsample) in zip(maps, layouts, strict=True):
+            inputs.append(((x.data_ptr(), *x_layout), upsample))
+        args = EpilogueArgs(epilogue, 0 if gains is None else native.whole(gains))
         added = (0 if residual is None else residual.data_ptr(), *residual_layout)
-        native.call("conv_forward", inputs, *options, args.fields, added, fresh_view(out))
+        out = new_output()
+        written = (out.data_ptr(), *out_layout)
+        native.call("conv_forward", inputs, *filter_args, *method, args.fields, added, written)
         return out
 
-    return run
-
-
-def forward(
-    sources: Sequence[Source],
-    filter_: Filter,
-    geometry: Geometry,
-    epilogue: Epilogue,
-    residual: Tensor | None,
-    gains: Tensor | None = None,
-) -> Tensor:
-    return bind(sources, filter_, geometry, epilogue, residual, gains)(
-        [s.tensor for s in sources], residual
-    )
+    return forward
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, of_x: bool, of_weight: bool
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    needs_grad_x: bool,
+    needs_grad_weight: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The kernels are fp32. Autograd rounds their results to the dtype of bf16 inputs."""
     if x.dtype is not torch.float32:
-        if _has_dot(x):
-            return pytorch_gradients(grad, x, weight, geometry, of_x, of_weight)
+        if _has_dot(x.dtype):
+            return pytorch.backward(grad, x, weight, geometry, needs_grad_x, needs_grad_weight)
         grad, x, weight = channels_last(widened(grad)), channels_last(widened(x)), widened(weight)
-    grad_x, grad_weight, grad_view, shape = None, None, view(grad), weight.shape
+    grad_x = grad_weight = None
+    grad_view = view(grad)
+    shape = weight.shape
     winograd = prefers_winograd(shape, geometry, grad.shape)
-    if of_x and (plan := _input_gradient(shape, geometry, x.shape, winograd)):
+    if needs_grad_x and (plan := _input_gradient(shape, geometry, x.shape, winograd)):
         grad_x = new_map(x)
         inputs = [(grad_view, False)], _turned_filter(weight), 0, *plan
-        native.call("conv_forward", *inputs, NO_EPILOGUE, native.NO_MAP, fresh_view(grad_x))
-    elif of_x:
-        grad_x, _ = pytorch_gradients(grad, x, weight, geometry, True, False)
-    if of_weight:
+        native.call("conv_forward", *inputs, NO_EPILOGUE_FIELDS, native.NO_MAP, fresh_view(grad_x))
+    elif needs_grad_x:
+        grad_x, _ = pytorch.backward(grad, x, weight, geometry, True, False)
+    if needs_grad_weight:
         grad_weight = weight.new_empty(shape) if winograd else new_map(weight)
         options = geometry[:3], shape[2:], winograd
         native.call("conv_weight_gradient", grad_view, view(x), *options, grad_weight.data_ptr())

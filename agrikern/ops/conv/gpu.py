@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
 """The 1×1 conv of several sources, and of one where `freeze` has timed it faster than cuDNN."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from agrikern.ops.activation import Activation
+from agrikern.ops.conv import pytorch
 from agrikern.ops.conv.arguments import POINTWISE, Filter, Geometry, Source, output_shape
-from agrikern.ops.conv.gradients import pytorch_gradients
-from agrikern.ops.layout import channels_last
+from agrikern.ops.layout import as_read, channels_last
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act import gpu as norm_act
 from agrikern.ops.triton_common import (
@@ -21,20 +21,18 @@ from agrikern.ops.triton_common import (
     finish_tile,
     gate_tile,
     load_norm,
-    map_args,
-    source_args,
     store_tile,
 )
-from agrikern.runtime.maps import new_map
+from agrikern.runtime.maps import MapSpec
 from agrikern.runtime.triton_launch import (
     MULTIPROCESSORS,
+    BoundKernel,
     ceil_div,
     graph_seconds,
     is_ampere_or_newer,
-    launch,
 )
 
-backward = pytorch_gradients
+backward = pytorch.backward
 
 
 # fmt: off
@@ -88,55 +86,68 @@ def _is_faster(x: Tensor, filter_: Filter) -> bool:
         return False
     key = x.device, x.dtype, filter_.weight.shape, x.numel().bit_length()
     if key not in _beats_cudnn and x.is_cuda and not torch.cuda.is_current_stream_capturing():
-        epilogue = Epilogue(bias=x.new_zeros(len(filter_.weight)), activation=Activation("silu"))
+        weight = filter_.weight
+        epilogue = Epilogue(bias=x.new_zeros(len(weight)), activation=Activation("silu"))
+        spec, convert = as_read(x, weight.dtype)
+        x = convert(x) if convert else x
+        out = spec.dense(output_shape([Source(x)], weight, POINTWISE))
+        with_triton = bind_forward([(spec, False)], filter_, POINTWISE, None, out)
+        finish = norm_act.bind_forward(out, None, out)
 
         def with_cudnn() -> None:
-            z = channels_last(F.conv2d(x, filter_.weight))
-            norm_act.forward(z, epilogue, None, z)
+            z = channels_last(F.conv2d(x, weight))
+            finish(z, epilogue, None, z)
 
         with torch.cuda.device(x.device), torch.no_grad():
-            ours = graph_seconds(lambda: forward([Source(x)], filter_, POINTWISE, epilogue, None))
+            ours = graph_seconds(lambda: with_triton([x], weight, epilogue, None))
             _beats_cudnn[key] = ours < graph_seconds(with_cudnn)
     return _beats_cudnn.get(key, False)
 
 
-def forward(
-    sources: Sequence[Source],
+def bind_forward(
+    sources: Sequence[tuple[MapSpec, bool]],
     filter_: Filter,
     geometry: Geometry,
-    epilogue: Epilogue,
-    residual: Tensor | None,
-) -> Tensor:
-    weight = filter_.weight.flatten(1).contiguous()
-    out = new_map(weight, output_shape(sources, filter_.weight, geometry))
-    batch, channels, height, width = out.shape
-    pixels, (maps, strides, upsampled) = batch * height * width, source_args(sources)
+    residual_spec: MapSpec | None,
+    out_spec: MapSpec,
+) -> Callable[..., Tensor]:
+    batch, channels, height, width = out_spec.shape
+    pixels = batch * height * width
     tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     # P5 at batch 1 has too few pixels to fill a card with tiles of 64 × 64.
     is_small = ceil_div(pixels, 64) * ceil_div(channels, 64) < MULTIPROCESSORS
-    blocks = {
-        "BLOCK_P": 16 if is_small else 64,
-        "BLOCK_C": 64,
-        "BLOCK_K": 64 if weight.element_size() == 2 else 16,
-    }
-    launch(
+    tile_pixels = 16 if is_small else 64
+    new_output = out_spec.allocator()
+    multiply = BoundKernel(
         pointwise_kernel,
-        (ceil_div(pixels, blocks["BLOCK_P"]) * ceil_div(channels, blocks["BLOCK_C"]),),
-        out,
-        *(maps, strides, tuple(x.shape[1] for x in maps)),
-        *(
-            weight,
-            weight.shape[1],
-            *map_args(residual),
-            out,
-            pixels,
-            width,
-            channels,
-            epilogue.gate,
-        ),
-        UPSAMPLED=upsampled,
+        (ceil_div(pixels, tile_pixels) * ceil_div(channels, 64),),
+        out_spec.device,
+        strides=tuple(spec.stride for spec, _ in sources),
+        depths=tuple(spec.shape[1] for spec, _ in sources),
+        filter_stride=filter_.weight.shape[1],
+        residual_stride=residual_spec.stride if residual_spec else 0,
+        pixels=pixels,
+        width=width,
+        channels=channels,
+        UPSAMPLED=sum(upsample << i for i, (_, upsample) in enumerate(sources)),
         PRECISION="tf32" if tf32 else "ieee",
-        **epilogue_args(epilogue),
-        **blocks,
+        BLOCK_P=tile_pixels,
+        BLOCK_C=64,
+        BLOCK_K=64 if out_spec.dtype.itemsize == 2 else 16,
     )
-    return out
+
+    def forward(
+        maps: Sequence[Tensor], weight: Tensor, epilogue: Epilogue, residual: Tensor | None
+    ) -> Tensor:
+        out = new_output()
+        multiply(
+            tuple(maps),
+            weight.contiguous(),
+            residual,
+            out,
+            epilogue.gate,
+            *epilogue_args(epilogue).values(),
+        )
+        return out
+
+    return forward

@@ -1,17 +1,21 @@
 """Criss-cross attention: one softmax over each pixel's row and column, with no attention map."""
 
+from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from agrikern.ops.autograd import only_needed
+from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.criss_cross import reference
 from agrikern.ops.dispatch import GPU_DTYPES, Op
-from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.layout import as_read, channels_last
+from agrikern.ops.layout import in_layout as in_layout
+from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph, needs_reference
+from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import (
     check_map,
     check_tensor,
@@ -30,56 +34,76 @@ def criss_cross_attention(
 
     q and k are [B, D, H, W], v is [B, C, H, W], and γ has one element. Logits are not scaled.
     """
-    if needs_reference(q, k, v, gamma, residual):
-        return reference.criss_cross_attention(q, k, v, gamma, residual)
-    for name, x in (("q", q), ("v", v)):
-        check_map(name, x)
-    check_tensor("k", k, q.shape, q.device, (q.dtype,))
-    check_tensor("v", v, (len(q), v.shape[1], *q.shape[2:]), q.device, (q.dtype,))
-    return _attend((q, k, v), q.shape[1], gamma, residual)
-
-
-def attend_projected(qkv: Tensor, depth: int, gamma: Tensor, residual: Tensor | None) -> Tensor:
-    """The same for the output of one projection, whose gradient is then one map too."""
-    if needs_reference(qkv, gamma, residual):
-        return reference.criss_cross_attention(*_split((qkv,), depth), gamma, residual)
-    return _attend((qkv,), depth, gamma, residual)
+    if not needs_reference(q, k, v):
+        check_map("q", q)
+        check_map("v", v)
+        check_tensor("k", k, q.shape, q.device, (q.dtype,))
+        check_tensor("v", v, (len(q), v.shape[1], *q.shape[2:]), q.device, (q.dtype,))
+    return CrissCross((q, k, v), q.shape[1], gamma, residual).run()
 
 
 def _split(maps: Any, depth: int) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        maps if len(maps) == 3 else maps[0].split((depth, depth, maps[0].shape[1] - 2 * depth), 1)
+        maps
+        if len(maps) == 3
+        else maps[0].split_with_sizes((depth, depth, maps[0].shape[1] - 2 * depth), 1)
     )
 
 
-def _attend(
-    maps: tuple[Tensor, ...], depth: int, gamma: Tensor | None, residual: Tensor | None
-) -> Tensor:
-    first, channels = maps[0], sum(x.shape[1] for x in maps) - 2 * depth
-    if gamma is not None:
-        shape: Any = gamma.shape if isinstance(gamma, Tensor) and gamma.numel() == 1 else (1,)
-        check_tensor("gamma", gamma, shape, first.device, companion_dtypes(first.dtype))
-    if residual is not None:
-        shape, dtypes = (len(first), channels, *first.shape[2:]), (first.dtype, *GPU_DTYPES)
-        check_tensor("residual", residual, shape, first.device, dtypes)
-    kernels = OP.kernels(first, depth, unless=None if depth and channels else "empty input")
-    if kernels is None:
-        return reference.criss_cross_attention(*_split(maps, depth), gamma, residual)
+@dataclass
+class CrissCross(Operation):
+    name = OP.name
 
-    # PyTorch's promotion: an fp32 γ with a dimension makes a half-precision result fp32.
-    dtype = (
-        first.dtype
-        if gamma is None or not gamma.ndim
-        else torch.promote_types(first.dtype, gamma.dtype)
-    )
-    if residual is not None:
-        dtype, residual = torch.promote_types(dtype, residual.dtype), channels_last(residual)
-    sources = [channels_last(x) for x in maps]
-    if needs_graph(gamma, residual, *sources):
-        y = _CrissCross.apply(kernels, depth, dtype, gamma, residual, *sources)
-    else:
-        y, _, _ = kernels.forward(*_split(sources, depth), gamma, residual, dtype, keep=False)
-    return in_layout(y, is_channels_last(maps[-1]))
+    # q, k and v, or the three side by side from one projection, whose gradient is then one map too
+    maps: tuple[Tensor, ...]
+    depth: int
+    gamma: Tensor | None
+    residual: Tensor | None
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.gamma, self.residual, *self.maps
+
+    def reference(self, gamma: Any, residual: Any, *maps: Tensor) -> Tensor:  # type: ignore[override]
+        return reference.criss_cross_attention(*_split(maps, self.depth), gamma, residual)
+
+    @property
+    def _channels(self) -> int:
+        return sum(x.shape[1] for x in self.maps) - 2 * self.depth
+
+    def check(self) -> None:
+        first = self.maps[0]
+        gamma = self.gamma
+        check_map("q", first)
+        if gamma is not None:
+            shape: Any = gamma.shape if isinstance(gamma, Tensor) and gamma.numel() == 1 else (1,)
+            check_tensor("gamma", gamma, shape, first.device, companion_dtypes(first.dtype))
+        if self.residual is not None:
+            shape = (len(first), self._channels, *first.shape[2:])
+            check_tensor("residual", self.residual, shape, first.device, (first.dtype, *GPU_DTYPES))
+
+    def plan(self) -> Run | None:
+        depth = self.depth
+        unless = None if depth and self._channels else "empty input"
+        kernels = OP.kernels(self.maps[0], depth, unless=unless)
+        if kernels is None:
+            return None
+        # PyTorch's promotion: an fp32 γ with a dimension makes a half-precision result fp32.
+        dtype = self.maps[0].dtype
+        for operand in (self.gamma, self.residual):
+            if operand is not None and operand.ndim:
+                dtype = torch.promote_types(dtype, operand.dtype)
+
+        def infer(gamma: Any, residual: Any, *maps: Tensor) -> Tensor:
+            return kernels.forward(*_split(maps, depth), gamma, residual, dtype, keep=False)[0]
+
+        train = partial(direct_apply(_CrissCross), kernels, depth, dtype)
+        converters = [
+            None if x is None else as_read(x, x.dtype)[1] for x in (self.residual, *self.maps)
+        ]
+        return converting(train if needs_graph(*self.operands()) else infer, [None, *converters])
+
+    def keeps_channels_last(self) -> bool:
+        return is_channels_last(self.maps[-1])
 
 
 class _CrissCross(torch.autograd.Function):
@@ -101,9 +125,9 @@ class _CrissCross(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (gamma, attended, softmaxes, *maps), grad = ctx.saved_tensors, channels_last(grad)
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (gamma, attended, softmaxes, *maps), grad = saved, channels_last(grad)
         # Each gets a sum from its row and one from its column, so they meet in fp32.
         grads = [new_map(attended, x.shape) for x in maps]
         inputs = grad, *_split(maps, ctx.depth), gamma, attended, softmaxes

@@ -1,13 +1,17 @@
 """The detection head's last step: from conv outputs to boxes, in one read."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from agrikern.ops.decode import reference
 from agrikern.ops.dispatch import FLOATING, Op
 from agrikern.ops.layout import channels_last
-from agrikern.runtime.backend import needs_graph, needs_reference
+from agrikern.ops.operation import Operation, Run
+from agrikern.runtime.backend import needs_graph
+from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.maps import check_map, check_tensor, with_huge_pages
 
 OP = Op("decode")
@@ -24,23 +28,60 @@ def decode_boxes(
     """
     if not isinstance(maps, list | tuple) or not maps:
         raise TypeError(f"maps must be a list of tensors, one per level, got {type(maps).__name__}")
-    if needs_reference(*maps, anchors, strides):
-        return reference.decode_boxes(maps, anchors, strides)
-    _check(maps, anchors, strides)
-    empty = [x for x in maps if not x.numel()]
-    kernels = None if needs_graph(*maps, anchors, strides) else OP.kernels((empty or maps)[0])
-    if kernels is None:
-        return reference.decode_boxes(maps, anchors, strides)
-
-    batch, count = maps[0].shape[0], anchors.shape[1]
-    fields = maps[0].shape[1] // count
-    sizes = [count * x.shape[2] * x.shape[3] for x in maps]
-    rows = with_huge_pages(maps[0].new_empty((batch, sum(sizes), fields)))
-    logits = [with_huge_pages(x.new_empty((batch, count, *x.shape[2:], fields))) for x in maps]
-    for level, part in enumerate(rows.split(sizes, 1)):
-        x = channels_last(maps[level])
-        kernels.forward(x, anchors[level].contiguous(), strides[level], logits[level], part)
+    rows, *logits = DecodeBoxes(maps, anchors, strides).run()
     return rows, logits
+
+
+@dataclass
+class DecodeBoxes(Operation):
+    """Gives the rows, and then each level's logits."""
+
+    name = OP.name
+
+    maps: Sequence[Tensor]
+    anchors: Tensor
+    strides: Tensor
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.anchors, self.strides, *self.maps
+
+    def reference(self, anchors: Tensor, strides: Tensor, *maps: Tensor) -> Any:  # type: ignore[override]
+        rows, logits = reference.decode_boxes(maps, anchors, strides)
+        return rows, *logits
+
+    def check(self) -> None:
+        _check(self.maps, self.anchors, self.strides)
+
+    def plan(self) -> Run | None:
+        empty = [x for x in self.maps if not x.numel()]
+        kernels = None if needs_graph(*self.operands()) else OP.kernels((empty or self.maps)[0])
+        if kernels is None:
+            return None
+        batch, channels = self.maps[0].shape[:2]
+        count = self.anchors.shape[1]
+        fields = channels // count
+        sizes = [count * x.shape[2] * x.shape[3] for x in self.maps]
+
+        def run(anchors: Tensor, strides: Tensor, *maps: Tensor) -> tuple[Tensor, ...]:
+            rows = with_huge_pages(maps[0].new_empty((batch, sum(sizes), fields)))
+            results = [rows]
+            parts = zip(
+                maps,
+                anchors.unbind(),
+                strides.unbind(),
+                rows.split_with_sizes(sizes, 1),
+                strict=True,
+            )
+            for x, level_anchors, stride, part in parts:
+                logits = with_huge_pages(x.new_empty((batch, count, *x.shape[2:], fields)))
+                kernels.forward(channels_last(x), level_anchors.contiguous(), stride, logits, part)
+                results.append(logits)
+            return tuple(results)
+
+        return run
+
+    def keeps_channels_last(self) -> bool:
+        return True
 
 
 def _check(maps: Sequence[Tensor], anchors: Tensor, strides: Tensor) -> None:

@@ -1,12 +1,16 @@
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
-from agrikern.runtime.maps import new_map
-from agrikern.runtime.native import view, whole
+from agrikern.runtime.native import fresh_view, view, whole
+
+
+def _halves(wide: tuple[int, ...], x: Tensor) -> tuple[tuple[int, ...], ...]:
+    """Of the Map of a map with twice the channels of x."""
+    address, dtype, batch, channels, *rest = wide
+    half = (dtype, batch, channels // 2, *rest)
+    return (address, *half), (address and address + channels // 2 * x.element_size(), *half)
 
 
 def forward(
@@ -16,14 +20,23 @@ def forward(
     epilogue: Epilogue,
     residual: Tensor | None,
     out: Tensor,
-    copy_residual: Tensor | None = None,
-    copy: Tensor | None = None,
+    concat_with_input: bool = False,
     transposed: bool = False,
 ) -> None:
-    taps, args = native.floats(weight), EpilogueArgs(epilogue, x.shape[1])
-    inputs = view(x, x.dtype), (whole(taps), taps.shape[2], stride), transposed, args.fields
-    maps = [view(tensor, x.dtype) for tensor in (residual, out, copy_residual, copy)]
-    native.call("depthwise_forward", *inputs, *maps)
+    """With `concat_with_input`, `out` takes (x ‖ the result) + residual."""
+    dtype = x.dtype
+    taps = native.floats(weight)
+    stencil = taps.data_ptr(), taps.shape[2], stride
+    args = EpilogueArgs(epilogue)
+    written = fresh_view(out)
+    added = native.NO_MAP if residual is None else view(residual, dtype)
+    copy = added_to_copy = native.NO_MAP
+    if concat_with_input:
+        copy, written = _halves(written, x)
+        if residual is not None:
+            added_to_copy, added = _halves(added, x)
+    inputs = view(x, dtype), stencil, transposed, args.fields
+    native.call("depthwise_forward", *inputs, added, written, added_to_copy, copy)
 
 
 def input_gradient(
@@ -39,33 +52,3 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, stride: int) -> Ten
     maps = view(grad, x.dtype), view(x, x.dtype)
     native.call("depthwise_weight_gradient", *maps, (0, weight.shape[2], stride), whole(out))
     return out
-
-
-def bind(x: Tensor, weight: Tensor, epilogue: Epilogue, residual: Tensor | None) -> native.Bound:
-    """Ghost's (x ‖ stencil of x) + residual."""
-    (batch, channels, *size), half = x.shape, x.shape[1] * x.element_size()
-    taps, args, layout = (
-        native.floats(weight),
-        EpilogueArgs(epilogue, channels),
-        view(x, x.dtype)[1:],
-    )
-    added_stride = view(residual, x.dtype)[-1]
-
-    def halves(whole_map: Tensor | None, stride: int) -> list[tuple[int, ...]]:
-        if whole_map is None:
-            return [native.NO_MAP] * 2
-        return [(whole_map.data_ptr() + offset, *layout[:-1], stride) for offset in (0, half)]
-
-    def run(maps: Sequence[Tensor], residual: Tensor | None) -> Tensor:
-        out = new_map(maps[0], (batch, 2 * channels, *size))
-        (copy, y), (copy_residual, rest) = halves(out, 2 * channels), halves(residual, added_stride)
-        inputs = (
-            (maps[0].data_ptr(), *layout),
-            (taps.data_ptr(), taps.shape[2], 1),
-            False,
-            args.fields,
-        )
-        native.call("depthwise_forward", *inputs, rest, y, copy_residual, copy)
-        return out
-
-    return run

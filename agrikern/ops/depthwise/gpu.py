@@ -58,11 +58,16 @@ def forward(
     epilogue: Epilogue,
     residual: Tensor | None,
     out: Tensor,
-    copy_residual: Tensor | None = None,
-    copy: Tensor | None = None,
+    concat_with_input: bool = False,
     transposed: bool = False,
 ) -> None:
-    maps, size = (x, residual, out, copy_residual, copy), weight.shape[2]
+    copy = copy_residual = None
+    if concat_with_input:
+        copy, out = out.chunk(2, 1)
+        if residual is not None:
+            copy_residual, residual = residual.chunk(2, 1)
+    maps = x, residual, out, copy_residual, copy
+    size = weight.shape[2]
     pack = widest_pack(*maps)
     packs, slabs = _slabs(x, pack)
     vectors = [None if t is None else t.contiguous() for t in (weight, *epilogue.tensors)]

@@ -5,18 +5,23 @@ With X the pixels, D the codewords and s their scales:
 The kernels do the work between the matmuls. All of it is in fp32, since δ overflows fp16.
 """
 
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from agrikern.ops.autograd import only_needed
+from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.dispatch import Op
 from agrikern.ops.encoding import reference
+from agrikern.ops.layout import as_read as as_read
 from agrikern.ops.layout import channels_last
-from agrikern.runtime.backend import needs_reference, without_autocast
+from agrikern.ops.operation import Operation, Run
+from agrikern.ops.operation import converting as converting
+from agrikern.runtime.backend import needs_reference as needs_reference
+from agrikern.runtime.backend import without_autocast
+from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import (
     cast,
     check_floating,
@@ -35,20 +40,49 @@ def soft_encoding(x: Tensor, codewords: Tensor, scale: Tensor) -> Tensor:
 
     x is [B, C, H, W], `codewords` is [K, C] and `scale` is [K].
     """
-    if needs_reference(x, codewords, scale):
-        return reference.soft_encoding(x, codewords, scale)
-    check_map("x", x)
-    check_floating("scale", scale)
-    codes, dtypes = scale.numel(), companion_dtypes(x.dtype)
-    check_tensor("scale", scale, (codes,), x.device, dtypes)
-    check_tensor("codewords", codewords, (codes, x.shape[1]), x.device, dtypes)
-    kernels = OP.kernels(x, codes, unless=None if codes else "empty input")
-    if kernels is None:
-        return reference.soft_encoding(x, codewords, scale)
-    encoded = _Encoding.apply(
-        kernels, channels_last(x), codewords.float(), scale.float().contiguous()
-    )
-    return cast(encoded, torch.promote_types(x.dtype, codewords.dtype))
+    return SoftEncoding(x, codewords, scale).run()
+
+
+@dataclass
+class SoftEncoding(Operation):
+    name = OP.name
+
+    x: Tensor
+    codewords: Tensor
+    scale: Tensor
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.x, self.codewords, self.scale
+
+    def reference(self, *operands: Any) -> Tensor:
+        return reference.soft_encoding(*operands)
+
+    def check(self) -> None:
+        x = self.x
+        check_map("x", x)
+        codes = check_floating("scale", self.scale).numel()
+        dtypes = companion_dtypes(x.dtype)
+        check_tensor("scale", self.scale, (codes,), x.device, dtypes)
+        check_tensor("codewords", self.codewords, (codes, x.shape[1]), x.device, dtypes)
+
+    def plan(self) -> Run | None:
+        codes = len(self.scale)
+        kernels = OP.kernels(self.x, codes, unless=None if codes else "empty input")
+        if kernels is None:
+            return None
+        dtype = torch.promote_types(self.x.dtype, self.codewords.dtype)
+        apply = direct_apply(_Encoding)
+
+        def run(x: Tensor, codewords: Tensor, scale: Tensor) -> Tensor:
+            encoded = apply(
+                kernels, channels_last(x), codewords.float(), scale.float().contiguous()
+            )
+            return cast(encoded, dtype)
+
+        return run
+
+    def keeps_channels_last(self) -> bool:
+        return True
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -72,10 +106,10 @@ class _Encoding(torch.autograd.Function):
         return encoded
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # With U the gradient of δ:  dX = A·G − 2·U·D + 2·X·ΣU,  dD = −Σ (G·ΣA + 2·Uᵀ·X − 2·D·ΣU).
-        x, codewords, scale, distances, weights, masses = ctx.saved_tensors
+        x, codewords, scale, distances, weights, masses = saved
         wide = _widened(x)
         with without_autocast(x):
             pixels, grad_x = pixel_rows(wide), new_map(wide)

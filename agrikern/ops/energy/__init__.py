@@ -1,37 +1,60 @@
 """SimAM: two reads of the input and one write. Backward keeps the input and two numbers a plane."""
 
+from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from agrikern.ops.autograd import first_order
 from agrikern.ops.dispatch import Op
 from agrikern.ops.energy import reference
-from agrikern.ops.layout import channels_last, conversion_loses, in_layout
-from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import check_map, is_channels_last, new_map
+from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.layout import in_layout as in_layout
+from agrikern.ops.operation import Operation, Run, converting
+from agrikern.runtime.backend import needs_graph
+from agrikern.runtime.backend import needs_reference as needs_reference
+from agrikern.runtime.internals import direct_apply
+from agrikern.runtime.maps import check_map, new_map
+from agrikern.runtime.maps import is_channels_last as is_channels_last
 
 OP = Op("energy")
 
 
 def simam(x: Tensor, regularizer: float = 1e-4) -> Tensor:
     """x · σ(d² / 4v + ½): d is x less its plane's mean, and v the unbiased variance plus λ."""
-    if needs_reference(x):
-        return reference.simam(x, regularizer)
-    check_map("x", x)
-    kernels = OP.kernels(x, unless=None if needs_graph(x) else conversion_loses(x))
-    if kernels is None:
-        return reference.simam(x, regularizer)
-    return in_layout(
-        _SimAM.apply(kernels, channels_last(x), float(regularizer)), is_channels_last(x)
-    )
+    return SimAM(x, regularizer).run()
+
+
+@dataclass
+class SimAM(Operation):
+    name = OP.name
+
+    x: Tensor
+    regularizer: float
+
+    def reference(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return reference.simam(x, self.regularizer)
+
+    def check(self) -> None:
+        check_map("x", self.x)
+
+    def plan(self) -> Run | None:
+        x = self.x
+        kernels = OP.kernels(x, unless=None if needs_graph(x) else nchw_fallback_reason(x))
+        if kernels is None:
+            return None
+        _, convert = as_read(x, x.dtype)
+        return converting(
+            partial(direct_apply(_SimAM), kernels, float(self.regularizer)), [convert]
+        )
 
 
 class _SimAM(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: ModuleType, x: Tensor, regularizer: float) -> Tensor:
+    def forward(ctx: Any, kernels: ModuleType, regularizer: float, x: Tensor) -> Tensor:
         out, statistics = new_map(x), x.new_empty((len(x), 2, x.shape[1]), dtype=torch.float32)
         kernels.forward(x, regularizer, statistics, out)
         ctx.save_for_backward(x, statistics)
@@ -39,8 +62,8 @@ class _SimAM(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        x, statistics = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[None, None, Tensor]:
+        x, statistics = saved
         ctx.kernels.backward(channels_last(grad), x, statistics, grad_x := new_map(x))
-        return None, grad_x, None
+        return None, None, grad_x

@@ -1,11 +1,11 @@
 """The two halves of CBAM, in all their variants."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from agrikern.ops.norm import Norm, check_norm
+from agrikern.ops.norm import Norm, with_operands
 from agrikern.runtime.maps import check_map, check_tensor, matmul_dtypes
 
 
@@ -43,6 +43,39 @@ class SpatialGate(NamedTuple):
         return self.weight, self.bias, *(self.norm.tensors if self.norm else ())
 
 
+def with_weights(
+    channel: ChannelGate,
+    spatial: SpatialGate | None,
+    first: Any,
+    first_bias: Any,
+    second: Any,
+    second_bias: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *norm: Any,
+) -> tuple[ChannelGate, SpatialGate | None]:
+    """The same settings with other tensors."""
+    channel = ChannelGate(
+        first=first,
+        first_bias=first_bias,
+        second=second,
+        second_bias=second_bias,
+        slope=channel.slope,
+        with_max=channel.with_max,
+        hard_sigmoid=channel.hard_sigmoid,
+        share_ties=channel.share_ties,
+    )
+    if spatial is None:
+        return channel, None
+    return channel, SpatialGate(
+        weight=weight,
+        bias=bias,
+        norm=with_operands(spatial.norm, *norm),
+        max_first=spatial.max_first,
+        share_ties=spatial.share_ties,
+    )
+
+
 def check(x: Tensor, channel: ChannelGate, spatial: SpatialGate | None) -> None:
     check_map("x", x)
     batch, channels, height, width = x.shape
@@ -66,6 +99,5 @@ def check(x: Tensor, channel: ChannelGate, spatial: SpatialGate | None) -> None:
     check_tensor("spatial.weight", spatial.weight, (1, 2, size, size), device, dtypes)
     if spatial.bias is not None:
         check_tensor("spatial.bias", spatial.bias, (1,), device, dtypes)
-    check_norm(spatial.norm)
     if spatial.norm:
         spatial.norm.check((batch, 1, height, width), device, matmul_dtypes(x)[0])

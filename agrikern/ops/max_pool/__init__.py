@@ -1,50 +1,76 @@
 """YOLOv7's 2×2 max pool. Backward finds each winner again, so no indices are stored."""
 
+from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from agrikern.ops import recompute
+from agrikern.ops.autograd import first_order
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.layout import as_read, channels_last
+from agrikern.ops.layout import in_layout as in_layout
 from agrikern.ops.max_pool import reference
-from agrikern.runtime.backend import needs_reference
-from agrikern.runtime.maps import check_map, is_channels_last, new_map
+from agrikern.ops.operation import Operation, Run, converting
+from agrikern.runtime.backend import needs_reference as needs_reference
+from agrikern.runtime.internals import direct_apply
+from agrikern.runtime.maps import check_map, new_map
+from agrikern.runtime.maps import is_channels_last as is_channels_last
 
 OP = Op("max_pool")
 
 
 def max_pool_2x2(x: Tensor) -> Tensor:
     """The maximum of each 2×2 square. An odd last row or column is dropped."""
-    if needs_reference(x):
+    return MaxPool(x).run()
+
+
+@dataclass
+class MaxPool(Operation):
+    name = OP.name
+
+    x: Tensor
+    recipe: Any = None  # of x
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.x, self.recipe
+
+    def reference(self, x: Tensor, _: Any) -> Tensor:  # type: ignore[override]
         return reference.max_pool_2x2(x)
-    check_map("x", x)
-    if min(x.shape[2:]) < 2:
-        raise ValueError(f"x must be at least 2×2, got shape {tuple(x.shape)}")
-    kernels = OP.kernels(x)
-    if kernels is None:
-        return reference.max_pool_2x2(x)
-    return in_layout(_MaxPool.apply(channels_last(x), kernels), is_channels_last(x))
+
+    def check(self) -> None:
+        check_map("x", self.x)
+        if min(self.x.shape[2:]) < 2:
+            raise ValueError(f"x must be at least 2×2, got shape {tuple(self.x.shape)}")
+
+    def plan(self) -> Run | None:
+        kernels = OP.kernels(self.x)
+        if kernels is None:
+            return None
+        _, convert = as_read(self.x, self.x.dtype)
+        return converting(partial(direct_apply(_MaxPool), kernels), [convert])
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernels: ModuleType) -> Tensor:
+    def forward(ctx: Any, kernels: ModuleType, x: Tensor, recipe: Any) -> Tensor:
         batch, channels, height, width = x.shape
         out = new_map(x, (batch, channels, height // 2, width // 2))
         kernels.forward(x, out)
-        ctx.save_for_backward(x)
+        kept, ctx.packing = recompute.pack([x], [recipe])
+        ctx.save_for_backward(*kept)
         ctx.kernels = kernels
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        x = channels_last(*recompute.unpack(saved, ctx.packing))
         grad_x = new_map(x)
         if x.shape[2] % 2 or x.shape[3] % 2:
             grad_x.zero_()
         ctx.kernels.backward(channels_last(grad), x, grad_x)
-        return grad_x, None
+        return None, grad_x, None

@@ -1,21 +1,26 @@
 """Batch normalisation, activation and residual as one op. Backward needs only the input."""
 
-from types import ModuleType
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import add
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from agrikern.ops.activation import Activation
-from agrikern.ops.autograd import only_needed
+from agrikern.ops import recompute
+from agrikern.ops.activation import IDENTITY, Activation
+from agrikern.ops.autograd import Gradients, first_order, only_needed
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import channels_last, conversion_loses, in_layout
-from agrikern.ops.norm import UNTRACKED, Epilogue, Norm, check_norm
+from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.norm import Norm, check_norm, norm_operands, with_operands
 from agrikern.ops.norm_act import reference
-from agrikern.ops.rebuild import hold, is_rebuilding, offer
+from agrikern.ops.norm_act.bound import BoundNorm
+from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import check_map, check_tensor, is_channels_last, new_map
+from agrikern.runtime.internals import direct_apply
+from agrikern.runtime.maps import check_map, check_tensor
 
 OP = Op("norm_act")
 
@@ -27,88 +32,100 @@ def batch_norm_act(
     residual: Tensor | None = None,
 ) -> Tensor:
     """activation(norm(x)) + residual, for x of shape [B, C, H, W], in the layout of x."""
-    activation = Activation.of(activation)
     check_norm(norm)
-    if needs_reference(x, residual, *(norm.tensors if norm else ())):
-        return reference.batch_norm_act(x, norm, activation, residual)
-    check_map("x", x)
-    if residual is not None:
+    if residual is not None and not needs_reference(x, residual):
+        check_map("x", x)
         check_tensor("residual", residual, x.shape, x.device, (x.dtype,))
-    if norm:
-        norm.check(x.shape, x.device, x.dtype)
-    return normalize(x, norm, activation, residual)
+    return NormAct(x, norm, Activation.of(activation), residual).run()
 
 
-def normalize(
-    x: Tensor, norm: Norm | None, activation: Activation, residual: Tensor | None
-) -> Tensor:
-    """`batch_norm_act`, of plain tensors that were checked."""
-    inference = not needs_graph(x, residual, *(norm.tensors if norm else ()))
-    kernels = OP.kernels(x, unless=conversion_loses(x) if inference else None)
-    if kernels is None:
-        return reference.batch_norm_act(x, norm, activation, residual)
-
-    z = channels_last(x)
-    residual = None if residual is None else channels_last(residual)
-    if inference:
-        y = kernels.forward(z, prepare(kernels, z, norm, activation)[0], residual, new_map(z))
-    else:
-        y = train(kernels, z, norm, activation, residual)
-    return in_layout(y, is_channels_last(x))
+def fits(residual: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a kernel can add this residual: there is none, or it is as the result is."""
+    if residual is None:
+        return True
+    is_tensor = isinstance(residual, Tensor)
+    return is_tensor and (residual.shape, residual.dtype, residual.device) == (shape, dtype, device)
 
 
-def train(
-    kernels: ModuleType,
-    z: Tensor,
-    norm: Norm | None,
-    activation: Activation,
-    residual: Tensor | None,
-) -> Tensor:
-    """`normalize` with gradients, of channels-last maps."""
-    epilogue, from_batch = prepare(kernels, z, norm, activation)
-    plan = kernels, epilogue, from_batch
-    y = _BatchNormAct.apply(z, residual, epilogue.weight, epilogue.bias, plan)
-    if residual is None and is_rebuilding():
-        kept = hold(z)
-        offer(y, lambda: kernels.forward(z := kept(), epilogue, None, new_map(z)))
-    return y
+def adding_afterwards(run: Run | None, position: int, combine: Callable[..., Tensor]) -> Run | None:
+    """For a residual that broadcasts or promotes. `run` was planned without that operand."""
+    if run is None:
+        return None
+
+    def then_add(*operands: Any) -> Tensor:
+        y = run(*operands[:position], None, *operands[position + 1 :])
+        return combine(y, operands[position])
+
+    return then_add
 
 
-def prepare(
-    kernels: ModuleType, z: Tensor, norm: Norm | None, activation: Activation
-) -> tuple[Epilogue, bool]:
-    """The epilogue for z, and whether it holds z's own statistics. Updates the running ones."""
-    if norm is None:
-        return Epilogue(activation=activation), False
-    if not norm.uses_batch_statistics:
-        return norm.epilogue(activation), False
-    tracking = norm.tracking()
-    mean, var, unbiased_var = kernels.statistics(z.detach(), tracking).unbind()
-    if tracking is UNTRACKED:
-        norm.track(mean, unbiased_var)
-    return Epilogue(mean, var, norm.weight, norm.bias, norm.eps, activation), True
+@dataclass
+class NormAct(Operation):
+    name = OP.name
+
+    x: Tensor
+    norm: Norm | None = None
+    activation: Activation = IDENTITY
+    residual: Tensor | None = None
+    add: Callable[[Tensor, Tensor], Tensor] = add  # of the result and the residual
+    recipe: Any = None  # of x
+    offers_recipe: bool = False
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.x, self.residual, *norm_operands(self.norm), self.recipe
+
+    def reference(self, x: Any, residual: Any, *rest: Any) -> Tensor:  # type: ignore[override]
+        y = reference.batch_norm_act(x, with_operands(self.norm, *rest[:5]), self.activation, None)
+        return y if residual is None else self.add(y, residual)
+
+    def check(self) -> None:
+        check_map("x", self.x)
+        if self.norm:
+            self.norm.check(self.x.shape, self.x.device, self.x.dtype)
+
+    def plan(self) -> Run | None:
+        x = self.x
+        if not fits(self.residual, x.shape, x.dtype, x.device):
+            return adding_afterwards(replace(self, residual=None).plan(), 1, self.add)
+        trains = needs_graph(*self.operands())
+        kernels = OP.kernels(x, unless=None if trains else nchw_fallback_reason(x))
+        if kernels is None:
+            return None
+        z_spec, convert_z = as_read(x, x.dtype)
+        residual_spec, convert_residual = as_read(self.residual, x.dtype)
+        bound = BoundNorm(kernels, z_spec, self.norm, self.activation, residual_spec)
+
+        def infer(z: Tensor, residual: Tensor | None, *rest: Any) -> Tensor:
+            return bound.forward(z, bound.epilogue(z, *rest[:5]), residual, bound.new_output())
+
+        offers = self.offers_recipe and recompute.is_worth_recomputing(z_spec)
+        run = partial(direct_apply(_NormAct), bound, offers) if trains else infer
+        return converting(run, [convert_z, convert_residual])
 
 
-class _BatchNormAct(torch.autograd.Function):
+class _NormAct(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        z: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        plan: tuple[ModuleType, Epilogue, bool],
-    ) -> Tensor:
-        kernels, epilogue, from_batch = ctx.plan = plan
-        # A batch's own statistics are out of the caller's reach, so they need no check for changes.
-        ctx.save_for_backward(z, weight, bias, *(() if from_batch else epilogue[:2]))
-        return kernels.forward(z, epilogue, residual, new_map(z))
+        ctx: Any, bound: BoundNorm, offers: bool, z: Tensor, residual: Tensor | None, *rest: Any
+    ) -> Any:
+        *norm, recipe = rest
+        epilogue = bound.epilogue(z, *norm)
+        y = bound.forward(z, epilogue, residual, bound.new_output())
+        kept, packing = recompute.pack([z], [recipe])
+        tensors = (*epilogue.tensors, *kept)
+        ctx.save_for_backward(*tensors)
+        ctx.bound = bound
+        ctx.packing = packing
+        return (y, (partial(_recompute, bound, packing), tensors)) if offers else y
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (z, weight, bias, *running), (kernels, epilogue, from_batch) = ctx.saved_tensors, ctx.plan
-        (mean, var), grad = running or epilogue[:2], channels_last(grad)
-        epilogue = Epilogue(mean, var, weight, bias, epilogue.eps, epilogue.activation)
-        grad_z, sums = kernels.backward(grad, z, epilogue, from_batch)
-        return only_needed(ctx, (grad_z, grad, *sums.unbind()))
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor, *_: None) -> Gradients:
+        (z,) = recompute.unpack(saved[4:], ctx.packing)
+        grad = channels_last(grad)
+        grad_z, grad_gamma, grad_beta = ctx.bound.gradients(grad, z, *saved[:4])
+        return only_needed(ctx, (None, None, grad_z, grad, grad_gamma, grad_beta))
+
+
+def _recompute(bound: BoundNorm, packing: recompute.Packing, *tensors: Any) -> Tensor:
+    return bound.recompute(*recompute.unpack(tensors[4:], packing), *tensors[:4])

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from agrikern.ops.norm import UNTRACKED, Epilogue, Tracking
+from agrikern.ops.norm import Epilogue
 from agrikern.ops.triton_common import (
     activation_gradient,
     block_range,
@@ -23,8 +23,8 @@ from agrikern.ops.triton_common import (
     map_args,
     store_tile,
 )
-from agrikern.runtime.maps import new_map
-from agrikern.runtime.triton_launch import TARGET_BLOCKS, Tile, ceil_div, launch
+from agrikern.runtime.maps import MapSpec
+from agrikern.runtime.triton_launch import TARGET_BLOCKS, BoundKernel, Tile, ceil_div
 
 MAX_SPANS = TARGET_BLOCKS
 MERGE = Tile(pixels=MAX_SPANS, channels=8)
@@ -150,64 +150,112 @@ def backward_kernel(grad, grad_stride, z, z_stride, sums, grad_z, pixels, channe
 class _Work(NamedTuple):
     """How a map is cut into tiles, and into spans of whole tiles for a reduction."""
 
-    pixels: int
-    channels: int
-    blocks: dict[str, int]
+    sizes: dict[str, int]  # the arguments that every kernel here takes
     grid: tuple[int, int]
     span: int
     span_grid: tuple[int, int]
+    new_partial: Callable[[], Tensor]
 
-    def new_partial(self, z: Tensor) -> Tensor:
-        return z.new_empty((self.span_grid[0], 2, self.channels), dtype=torch.float32)
-
-
-@functools.lru_cache(maxsize=1024)
-def _work(shape: torch.Size) -> _Work:
-    pixels, channels, tile = shape.numel() // shape[1], shape[1], Tile.filling(shape)
-    grid = tile.grid(pixels, channels)
-    span = ceil_div(grid[0], max(MAX_SPANS // grid[1], 1)) * tile.pixels
-    blocks = {"BLOCK_P": tile.pixels, "BLOCK_C": tile.channels}
-    return _Work(pixels, channels, blocks, grid, span, (ceil_div(pixels, span), grid[1]))
-
-
-def statistics(z: Tensor, tracking: Tracking = UNTRACKED) -> Tensor:
-    work = _work(z.shape)
-    partial, out = work.new_partial(z), z.new_empty((3, work.channels), dtype=torch.float32)
-    sizes = work.pixels, work.span, work.channels
-    launch(span_statistics_kernel, work.span_grid, z, *map_args(z), partial, *sizes, **work.blocks)
-    grid = (ceil_div(work.channels, MERGE.channels),)
-    launch(merge_statistics_kernel, grid, z, partial, out, *tracking, *sizes, *MERGE)
-    return out
+    @classmethod
+    def of(cls, z: MapSpec) -> "_Work":
+        batch, channels, height, width = z.shape
+        pixels = batch * height * width
+        tile = Tile.filling(torch.Size(z.shape))
+        grid = tile.grid(pixels, channels)
+        span = ceil_div(grid[0], max(MAX_SPANS // grid[1], 1)) * tile.pixels
+        spans = ceil_div(pixels, span)
+        sizes = {
+            "pixels": pixels,
+            "channels": channels,
+            "BLOCK_P": tile.pixels,
+            "BLOCK_C": tile.channels,
+        }
+        return cls(sizes, grid, span, (spans, grid[1]), _floats(z, spans, 2, channels))
 
 
-def bind(epilogue: Epilogue) -> Callable[[Tensor, Tensor | None, Tensor], Tensor]:
-    options = epilogue_args(epilogue) | {"gate": epilogue.gate}
+def _floats(z: MapSpec, *shape: int) -> Callable[[], Tensor]:
+    return functools.partial(torch.empty, shape, dtype=torch.float32, device=z.device)
 
-    def finish(z: Tensor, residual: Tensor | None, out: Tensor) -> Tensor:
-        work = _work(z.shape)
-        arguments = *map_args(z), *map_args(residual), *map_args(out), work.pixels, work.channels
-        launch(forward_kernel, work.grid, z, *arguments, **options, **work.blocks)
+
+def bind_statistics(z_spec: MapSpec, momentum: float) -> Callable[..., Tensor]:
+    work = _Work.of(z_spec)
+    channels = z_spec.shape[1]
+    new_statistics = _floats(z_spec, 3, channels)
+    sum_spans = BoundKernel(
+        span_statistics_kernel,
+        work.span_grid,
+        z_spec.device,
+        z_stride=z_spec.stride,
+        span=work.span,
+        **work.sizes,
+    )
+    merge_sizes = work.sizes | {"BLOCK_P": MERGE.pixels, "BLOCK_C": MERGE.channels}
+    merge_grid = (ceil_div(channels, MERGE.channels),)
+    merge = BoundKernel(
+        merge_statistics_kernel,
+        merge_grid,
+        z_spec.device,
+        momentum=momentum,
+        span=work.span,
+        **merge_sizes,
+    )
+
+    def statistics(
+        z: Tensor, mean: Tensor | None, var: Tensor | None, batches: Tensor | None
+    ) -> Tensor:
+        partial = work.new_partial()
+        out = new_statistics()
+        sum_spans(z, partial)
+        merge(partial, out, mean, var, batches)
         return out
 
-    return finish
+    return statistics
 
 
-def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
-    return bind(epilogue)(z, residual, out)
-
-
-def backward(
-    grad: Tensor, z: Tensor, epilogue: Epilogue, from_batch: bool, gated: bool = False
-) -> tuple[Tensor, Tensor]:
-    work, grad_z = _work(z.shape), new_map(z)
-    maps, options = (
-        (*map_args(grad), *map_args(z)),
-        epilogue_args(epilogue) | work.blocks | {"GATED": gated},
+def bind_forward(
+    z_spec: MapSpec, residual_spec: MapSpec | None, out_spec: MapSpec
+) -> Callable[..., Tensor]:
+    work = _Work.of(z_spec)
+    finish = BoundKernel(
+        forward_kernel,
+        work.grid,
+        z_spec.device,
+        z_stride=z_spec.stride,
+        residual_stride=residual_spec.stride if residual_spec else 0,
+        out_stride=out_spec.stride,
+        **work.sizes,
     )
-    partial = work.new_partial(z)
-    sizes = work.pixels, work.span, work.channels
-    launch(span_gradients_kernel, work.span_grid, z, *maps, partial, *sizes, **options)
-    sums = partial.sum(0)
-    arguments = *maps, sums if from_batch else None, grad_z, work.pixels, work.channels
-    launch(backward_kernel, work.grid, z, *arguments, **options)
-    return grad_z, sums
+
+    def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
+        finish(z, residual, out, epilogue.gate, *epilogue_args(epilogue).values())
+        return out
+
+    return forward
+
+
+def bind_backward(
+    z_spec: MapSpec, from_batch: bool, gated: bool
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    work = _Work.of(z_spec)
+    new_grad_z = z_spec.allocator()
+    sum_spans = BoundKernel(
+        span_gradients_kernel,
+        work.span_grid,
+        z_spec.device,
+        span=work.span,
+        GATED=gated,
+        **work.sizes,
+    )
+    finish = BoundKernel(backward_kernel, work.grid, z_spec.device, GATED=gated, **work.sizes)
+
+    def backward(grad: Tensor, z: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+        maps = *map_args(grad), *map_args(z)
+        options = epilogue_args(epilogue).values()
+        partial = work.new_partial()
+        grad_z = new_grad_z()
+        sum_spans(*maps, partial, *options)
+        sums = partial.sum(0)
+        finish(*maps, sums if from_batch else None, grad_z, *options)
+        return grad_z, sums
+
+    return backward

@@ -1,20 +1,28 @@
 """NAM: x · σ(w ⊙ BN(x)). It runs on `norm_act`'s kernels, and at inference in a conv's epilogue."""
 
+from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from agrikern.ops.autograd import only_needed
+from agrikern.ops import recompute
+from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import channels_last, conversion_loses, in_layout
-from agrikern.ops.norm import Epilogue, Norm
+from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.layout import in_layout as in_layout
+from agrikern.ops.norm import Epilogue, Norm, norm_operands, with_operands
+from agrikern.ops.norm_act.bound import as_planned
 from agrikern.ops.norm_gate import reference
-from agrikern.ops.rebuild import hold, is_rebuilding, offer
-from agrikern.runtime.backend import needs_graph, needs_reference
-from agrikern.runtime.maps import check_map, is_channels_last, new_map, widened
+from agrikern.ops.operation import Operation, Run, converting
+from agrikern.runtime.backend import needs_graph
+from agrikern.runtime.backend import needs_reference as needs_reference
+from agrikern.runtime.internals import direct_apply
+from agrikern.runtime.maps import MapSpec, check_map, widened
+from agrikern.runtime.maps import is_channels_last as is_channels_last
+from agrikern.runtime.maps import new_map as new_map
 
 OP = Op("norm_gate")
 
@@ -26,79 +34,129 @@ def nam(x: Tensor, norm: Norm) -> Tensor:
     """
     if not isinstance(norm, Norm) or norm.weight is None or norm.bias is None:
         raise TypeError("norm must be a Norm with a weight and a bias, such as Norm.of(bn)")
-    if needs_reference(x, *norm.tensors):
-        return reference.nam(x, norm)
-    check_map("x", x)
-    batch, channels, height, width = x.shape
-    pooled = len(norm.weight) == 1
-    norm.check((batch, 1, channels * height, width) if pooled else x.shape, x.device, x.dtype)
-    inference = not needs_graph(x, *norm.tensors)
-    kernels = OP.kernels(x, unless=conversion_loses(x) if inference else None)
-    if kernels is None:
-        return reference.nam(x, norm)
-
-    z, mean, var = channels_last(x), norm.running_mean, norm.running_var
-    if norm.uses_batch_statistics:
-        mean, var, unbiased_var = kernels.statistics(z.detach())
-        if pooled:
-            var = (var + (mean - mean.mean()).square()).mean(0, keepdim=True)
-            mean, unbiased_var = mean.mean(0, keepdim=True), var * (z.numel() / (z.numel() - 1))
-        norm.track(mean, unbiased_var)
-    norm = reference.weighted(norm)._replace(
-        running_mean=mean, running_var=var, training=norm.uses_batch_statistics
-    )
-    y = _forward(kernels, z, norm) if inference else _Nam.apply(kernels, z, *norm[:7])
-    if not inference and is_rebuilding():
-        kept = hold(z)
-        offer(y, lambda: _forward(kernels, kept(), norm))
-    return in_layout(y, is_channels_last(x))
+    return Nam(x, norm).run()
 
 
-def gate_map(x: Tensor, table: Tensor) -> Tensor:
-    """NAM at inference, of a channels-last map, from the table that `freeze` has made."""
-    fits = table.shape[1] == x.shape[1] and table.device == x.device and not needs_reference(x)
-    kernels = OP.kernels(x) if fits else None
-    return (
-        kernels.forward(x, Epilogue(gate=table), None, new_map(x))
-        if kernels
-        else reference.apply_gate(x, table)
-    )
+def gate_table(gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, eps: float) -> Tensor:
+    """The `gate` of an Epilogue."""
+    shares = reference.shares(gamma)
+    scale = shares * gamma * (widened(var) + eps).rsqrt()
+    return torch.stack((widened(mean), scale, shares * beta))
 
 
-def gate_table(norm: Any) -> Tensor:
-    """The `gate` of an Epilogue, from a norm that is already weighted."""
-    scale = norm.weight * (widened(norm.running_var) + norm.eps).rsqrt()
-    return torch.stack((widened(norm.running_mean), scale, norm.bias))
+@dataclass
+class Nam(Operation):
+    name = OP.name
+
+    x: Tensor
+    norm: Norm
+    table: Tensor | None = None  # the norm's `gate_table`, where the caller has it
+    recipe: Any = None  # of x
+    offers_recipe: bool = False
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.x, self.table, self.recipe, *norm_operands(self.norm)
+
+    def reference(self, x: Tensor, table: Any, _: Any, *norm: Any) -> Tensor:  # type: ignore[override]
+        if table is not None:
+            return reference.apply_gate(x, table)
+        return reference.nam(x, with_operands(self.norm, *norm))
+
+    def check(self) -> None:
+        x = self.x
+        check_map("x", x)
+        batch, channels, height, width = x.shape
+        is_pooled = len(self.norm.weight) == 1  # type: ignore[arg-type]
+        self.norm.check(
+            (batch, 1, channels * height, width) if is_pooled else x.shape, x.device, x.dtype
+        )
+
+    def plan(self) -> Run | None:
+        x = self.x
+        trains = needs_graph(*self.operands())
+        kernels = OP.kernels(x, unless=None if trains else nchw_fallback_reason(x))
+        if kernels is None:
+            return None
+        spec, convert = as_read(x, x.dtype)
+        bound = _BoundNam(kernels, spec, self.norm)
+
+        def infer(z: Tensor, table: Any, _: None, *norm: Any) -> Tensor:
+            if table is not None:
+                return bound.apply(z, table)
+            return bound.forward(z, *bound.state(z, *norm))
+
+        offers = self.offers_recipe and recompute.is_worth_recomputing(spec)
+        return converting(
+            partial(direct_apply(_Nam), bound, offers) if trains else infer, [convert]
+        )
 
 
-def _forward(kernels: ModuleType, z: Tensor, norm: Norm) -> Tensor:
-    gate = gate_table(norm).expand(3, z.shape[1]).contiguous()
-    return kernels.forward(z, Epilogue(gate=gate), None, new_map(z))
+class _BoundNam:
+    def __init__(self, kernels: ModuleType, z: MapSpec, norm: Any) -> None:
+        self.z = z
+        self.settings: Any = with_operands(norm, None, None, None, None, None)
+        self.from_batch = norm.uses_batch_statistics
+        self.is_pooled = len(norm.weight) < z.shape[1]
+        self.statistics = kernels.bind_statistics(z, momentum=0.0)
+        self.backward = kernels.bind_backward(z, self.from_batch and not self.is_pooled, gated=True)
+        self._finish = kernels.bind_forward(z, None, z.dense())
+        self._new_output = z.allocator()
+
+    def state(self, z: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+        """γ, β, and the mean and variance to use. In training it tracks z's statistics."""
+        gamma, beta, mean, var, _ = operands
+        if self.from_batch:
+            mean, var, unbiased_var = self.statistics(z, None, None, None).unbind()
+            if self.is_pooled:
+                var = (var + (mean - mean.mean()).square()).mean(0, keepdim=True)
+                mean = mean.mean(0, keepdim=True)
+                unbiased_var = var * (z.numel() / (z.numel() - 1))
+            norm: Any = with_operands(self.settings, *operands)
+            norm.track(mean, unbiased_var)
+        return gamma, beta, mean, var
+
+    def apply(self, z: Tensor, table: Tensor) -> Tensor:
+        gate = table.expand(3, self.z.shape[1]).contiguous() if self.is_pooled else table
+        return self._finish(z, Epilogue(gate=gate), None, self._new_output())
+
+    def forward(self, z: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+        return self.apply(z, gate_table(gamma, beta, mean, var, self.settings.eps))
+
+    def recompute(self, packing: recompute.Packing, *tensors: Any) -> Tensor:
+        (z,) = recompute.unpack(tensors[4:], packing)
+        return self.forward(as_planned(z, self.z), *tensors[:4])
 
 
 class _Nam(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: ModuleType, z: Tensor, *fields: Any) -> Tensor:
-        norm = Norm(*fields)
-        ctx.save_for_backward(z, *norm.tensors)
-        ctx.kernels, ctx.eps, ctx.from_batch = kernels, norm.eps, norm.training
-        return _forward(kernels, z, norm)
+    def forward(
+        ctx: Any, bound: _BoundNam, offers: bool, z: Tensor, table: None, recipe: Any, *norm: Any
+    ) -> Any:
+        state = bound.state(z, *norm)
+        y = bound.forward(z, *state)
+        kept, packing = recompute.pack([z], [recipe])
+        ctx.save_for_backward(*state, *kept)
+        ctx.bound = bound
+        ctx.packing = packing
+        return (y, (partial(bound.recompute, packing), (*state, *kept))) if offers else y
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        z, *tensors = ctx.saved_tensors
-        weight, bias, mean, var = (tensor.expand(z.shape[1]) for tensor in tensors)
-        epilogue, pooled = Epilogue(mean, var, weight, bias, ctx.eps), len(tensors[0]) < z.shape[1]
-        grad_z, sums = ctx.kernels.backward(
-            channels_last(grad), z, epilogue, ctx.from_batch and not pooled
-        )
-        if pooled:
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+        bound: _BoundNam = ctx.bound
+        gamma, beta, mean, var, *kept = saved
+        z = channels_last(*recompute.unpack(kept, ctx.packing))
+        eps = bound.settings.eps
+        shares = reference.shares(gamma)
+        weight = shares * gamma
+        vectors = [v.expand(z.shape[1]) for v in (mean, var, weight, shares * beta)]
+        grad_z, sums = bound.backward(channels_last(grad), z, Epilogue(*vectors, eps))  # type: ignore[call-arg]
+        if bound.is_pooled:
             sums = sums.sum(1, keepdim=True)
-        if pooled and ctx.from_batch:  # dz −= γ·rstd·(mean(g) + ẑ·mean(g·ẑ)), over every channel
-            rstd = (var[0] + ctx.eps).rsqrt()
-            of_weight, of_bias = sums[:, 0] * (weight[0] * rstd / z.numel())
-            grad_z.addcmul_(z, of_weight * rstd, value=-1).add_(
-                of_weight * rstd * mean[0] - of_bias
-            )
-        return only_needed(ctx, (None, grad_z, *sums))
+        if bound.is_pooled and bound.from_batch:
+            # dz −= γ·rstd·(mean(g) + ẑ·mean(g·ẑ)), over every channel
+            rstd = (var[0] + eps).rsqrt()
+            moment, offset = sums[:, 0] * (weight[0] * rstd / z.numel())
+            grad_z.addcmul_(z, moment * rstd, value=-1).add_(moment * rstd * mean[0] - offset)
+        grad_gamma, grad_beta = (sums * shares).unbind()
+        return only_needed(ctx, (None, None, grad_z, None, None, grad_gamma, grad_beta))

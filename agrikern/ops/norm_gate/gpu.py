@@ -1,6 +1,3 @@
-from functools import partial
+from agrikern.ops.norm_act.gpu import bind_backward, bind_forward, bind_statistics
 
-from agrikern.ops.norm_act import gpu as norm_act
-
-statistics, forward = norm_act.statistics, norm_act.forward
-backward = partial(norm_act.backward, gated=True)
+__all__ = ["bind_backward", "bind_forward", "bind_statistics"]

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from agrikern.ops.activation import IDENTITY
-from agrikern.ops.norm import Norm
 from agrikern.ops.norm_act.reference import batch_norm_act
 from agrikern.runtime.maps import widened
 
@@ -12,12 +11,6 @@ from agrikern.runtime.maps import widened
 def shares(weight: Any) -> Tensor:
     sizes = widened(weight.detach()).abs()
     return sizes / sizes.sum().clamp(min=torch.finfo(sizes.dtype).tiny)
-
-
-def weighted(norm: Any) -> Norm:
-    """w ⊙ norm as a norm, with its weight and bias in fp32 at least."""
-    w = shares(norm.weight)
-    return norm._replace(weight=w * norm.weight, bias=w * norm.bias)
 
 
 def nam(x: Tensor, norm: Any) -> Tensor:

@@ -1,18 +1,24 @@
 """The stride-1 max pools of SPP, SPPF and SPPCSPC in one pass. Backward stores no indices."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from agrikern.ops.autograd import first_order
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import channels_last, in_layout
+from agrikern.ops.layout import as_read, channels_last
+from agrikern.ops.layout import in_layout as in_layout
+from agrikern.ops.operation import Operation, Run, converting
 from agrikern.ops.pyramid import reference
-from agrikern.runtime.backend import needs_reference
-from agrikern.runtime.maps import check_map, is_channels_last
+from agrikern.runtime.backend import needs_reference as needs_reference
+from agrikern.runtime.internals import direct_apply
+from agrikern.runtime.maps import check_map
+from agrikern.runtime.maps import is_channels_last as is_channels_last
 
 OP = Op("pyramid")
 
@@ -26,21 +32,38 @@ def pyramid_pool(x: Tensor, sizes: Sequence[int] = (5, 9, 13), cascade: bool = F
     valid = isinstance(sizes, tuple | list) and len(sizes) > 0
     if not valid or not all(isinstance(k, int) and 0 < k < 2**31 and k % 2 for k in sizes):
         raise ValueError(f"sizes must be a list of odd positive integers, got {sizes!r}")
-    if needs_reference(x):
-        return reference.pyramid_pool(x, sizes, cascade)
-    check_map("x", x)
-    radii = [k // 2 for k in sizes]
-    kernels = OP.kernels(x, radii)
-    if kernels is None:
-        return reference.pyramid_pool(x, sizes, cascade)
-    y = _PyramidPool.apply(channels_last(x), kernels, radii, bool(cascade))
-    return in_layout(y, is_channels_last(x))
+    return PyramidPool(x, tuple(sizes), bool(cascade)).run()
+
+
+@dataclass
+class PyramidPool(Operation):
+    name = OP.name
+
+    x: Tensor
+    sizes: tuple[int, ...]
+    cascade: bool = False
+
+    def reference(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return reference.pyramid_pool(x, self.sizes, self.cascade)
+
+    def check(self) -> None:
+        check_map("x", self.x)
+
+    def plan(self) -> Run | None:
+        radii = [size // 2 for size in self.sizes]
+        kernels = OP.kernels(self.x, radii)
+        if kernels is None:
+            return None
+        _, convert = as_read(self.x, self.x.dtype)
+        return converting(
+            partial(direct_apply(_PyramidPool), kernels, radii, self.cascade), [convert]
+        )
 
 
 class _PyramidPool(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, kernels: ModuleType, radii: list[int], cascade: bool
+        ctx: Any, kernels: ModuleType, radii: list[int], cascade: bool, x: Tensor
     ) -> Tensor:
         out = kernels.forward(x, radii, cascade)
         ctx.save_for_backward(x, out if cascade else None)
@@ -48,7 +71,7 @@ class _PyramidPool(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = ctx.kernels.backward(channels_last(grad), *ctx.saved_tensors, *ctx.options)
-        return grad_x, None, None, None
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = ctx.kernels.backward(channels_last(grad), *saved, *ctx.options)
+        return None, None, None, grad_x

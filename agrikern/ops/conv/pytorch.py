@@ -1,0 +1,37 @@
+"""The convs and gradients that come from PyTorch: oneDNN on the CPU and cuDNN on the GPU."""
+
+import torch
+from torch import Tensor
+
+from agrikern.ops.conv.arguments import Geometry
+from agrikern.runtime.maps import cast
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    """A dense channels-last map, of operands that already have the conv's dtype."""
+    bias = None if bias is None else cast(bias, weight.dtype)
+    z = torch.conv2d(x, weight, bias, *geometry)
+    return z.contiguous(memory_format=torch.channels_last)
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    needs_grad_x: bool,
+    needs_grad_weight: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    if not (needs_grad_x or needs_grad_weight):
+        return None, None
+    stride, padding, dilation, groups = geometry
+    options = (
+        stride,
+        padding,
+        dilation,
+        False,
+        (0, 0),
+        groups,
+        (needs_grad_x, needs_grad_weight, False),
+    )
+    return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options)[:2]

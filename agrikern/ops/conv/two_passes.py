@@ -1,0 +1,165 @@
+"""A conv, its norm, activation and residual as one autograd Function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agrikern.ops import recompute
+from agrikern.ops.activation import IDENTITY
+from agrikern.ops.autograd import Gradients, first_order, only_needed, with_strides_of
+from agrikern.ops.conv.arguments import ConvArguments
+from agrikern.ops.layout import channels_last
+from agrikern.ops.norm import NO_EPILOGUE, Epilogue
+from agrikern.ops.norm_act.bound import BoundNorm, as_planned
+from agrikern.ops.operation import Run
+from agrikern.runtime.internals import direct_apply
+from agrikern.runtime.maps import MapSpec
+
+
+@dataclass(frozen=True)
+class BoundConv:
+    """The conv alone."""
+
+    sources: Sequence[MapSpec]
+    z: MapSpec
+    # (maps, weight, bias) → z
+    forward: Callable[..., Tensor]
+    # (grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct) → (grad_maps, grad_weight),
+    # where `direct` is the gradient that reaches a concatenated input past the conv
+    backward: Callable[..., tuple[Sequence[Tensor | None], Tensor | None]]
+
+
+class _WithInput:
+    """Ghost's (x ‖ activation(norm(z))) + residual."""
+
+    def __init__(
+        self, kernels: ModuleType, x: MapSpec, residual: MapSpec | None, out: MapSpec
+    ) -> None:
+        self.x = x
+        self.new_output = out.allocator()
+        self.copy = kernels.bind_forward(x, residual and residual.half(), out.half())
+
+    def forward(
+        self, norm: BoundNorm, x: Tensor, z: Tensor, epilogue: Epilogue, residual: Tensor | None
+    ) -> Tensor:
+        out = self.new_output()
+        left, right = out.detach().chunk(2, 1)
+        added_left, added_right = (None, None) if residual is None else residual.chunk(2, 1)
+        self.copy(x, NO_EPILOGUE, added_left, left)
+        norm.forward(z, epilogue, added_right, right)
+        return out
+
+    def recompute(
+        self, norm: BoundNorm, packing: recompute.Packing, z: Tensor, *rest: Any
+    ) -> Tensor:
+        (x,) = recompute.unpack(rest[4:], packing)
+        epilogue = Epilogue(*rest[:4], norm.eps, norm.activation)  # type: ignore[call-arg]
+        return self.forward(norm, as_planned(x, self.x), as_planned(z, norm.z), epilogue, None)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    conv: BoundConv
+    norm: BoundNorm | None  # None where nothing follows the conv
+    with_input: _WithInput | None
+    offers_recipe: bool
+
+
+def plan_in_two_passes(
+    conv: BoundConv, kernels: ModuleType | None, call: ConvArguments, residual: MapSpec | None
+) -> Run:
+    """For batch statistics or gradients. `kernels` are the norm's, or None if nothing follows."""
+    batch, channels, height, width = conv.z.shape
+    norm = None
+    with_input = None
+    if kernels and call.concat_with_input:
+        out = conv.z.dense((batch, 2 * channels, height, width))
+        half_residual = residual and residual.half()
+        norm = BoundNorm(kernels, conv.z, call.norm, call.activation, half_residual, out.half())
+        with_input = _WithInput(kernels, conv.sources[0], residual, out)
+    elif kernels:
+        norm = BoundNorm(kernels, conv.z, call.norm, call.activation, residual)
+    offers = bool(norm and call.offers_recipe and recompute.is_worth_recomputing(conv.z))
+    plan = _Plan(conv, norm, with_input, offers)
+    apply = direct_apply(_ConvNormAct)
+
+    def run(*operands: Any) -> Any:
+        y, _, recipe = apply(plan, *operands)
+        return (y, recipe) if offers else y
+
+    return run
+
+
+def has_second_pass(call: ConvArguments) -> bool:
+    is_finished = call.norm is None and call.activation == IDENTITY and call.residual is None
+    return call.concat_with_input or not is_finished
+
+
+class _ConvNormAct(torch.autograd.Function):
+    """Gives y, z and y's recipe. z is an output so that those who save it stay linked to here."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        plan: _Plan,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        gate: None,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        mean: Tensor | None,
+        var: Tensor | None,
+        batches: Tensor | None,
+        *maps_and_recipes: Any,
+    ) -> tuple[Tensor, Tensor | None, recompute.Recipe | None]:
+        count = len(plan.conv.sources)
+        maps = maps_and_recipes[:count]
+        z = plan.conv.forward(maps, weight, bias)
+        kept, packing = recompute.pack(maps, maps_and_recipes[count:])
+        ctx.plan = plan
+        ctx.packing = packing
+        ctx.set_materialize_grads(False)
+        norm = plan.norm
+        if norm is None:
+            ctx.save_for_backward(weight, None, None, None, None, None, *kept)
+            return z, None, None
+
+        epilogue = norm.epilogue(z, gamma, beta, mean, var, batches)
+        state = (z, epilogue.mean, epilogue.var, gamma, beta)
+        ctx.save_for_backward(weight, *state, *kept)
+        if plan.with_input is None:
+            y = norm.forward(z, epilogue, residual, norm.new_output())
+            return y, z, (norm.recompute, state)
+        with_input = plan.with_input
+        y = with_input.forward(norm, maps[0], z, epilogue, residual)
+        return y, z, (lambda *saved: with_input.recompute(norm, packing, *saved), (*state, *kept))
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, saved: Any, grad: Tensor | None, *_: None) -> Gradients:
+        if grad is None:
+            return only_needed(ctx, ())
+        plan: _Plan = ctx.plan
+        weight, z, mean, var, gamma, beta, *kept = saved
+        _, needs_grad_weight, needs_grad_bias, *needs = ctx.needs_input_grad
+        needs_grad_maps = needs[7 : 7 + len(plan.conv.sources)]
+
+        grad = channels_last(grad)
+        direct, grad_z = grad.chunk(2, 1) if plan.with_input else (None, grad)
+        grad_gamma = grad_beta = None
+        if plan.norm:
+            grad_z, grad_gamma, grad_beta = plan.norm.gradients(grad_z, z, mean, var, gamma, beta)
+        maps = list(map(channels_last, recompute.unpack(kept, ctx.packing)))
+        grad_maps, grad_weight = plan.conv.backward(
+            grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct
+        )
+        if grad_weight is not None:
+            grad_weight = with_strides_of(weight, grad_weight)
+        grad_bias = grad_z.sum((0, 2, 3), dtype=torch.float32) if needs_grad_bias else None
+        grad_norm = (grad_gamma, grad_beta, None, None, None)
+        return only_needed(ctx, (None, grad_weight, grad_bias, grad, None, *grad_norm, *grad_maps))

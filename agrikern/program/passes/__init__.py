@@ -1,0 +1,72 @@
+"""Passes turn a segment into an equal one with fewer, larger nodes. Each has a file of its own."""
+
+from dataclasses import dataclass
+
+from agrikern.program.ir import Node, Program, Segment, Value, leaves
+from agrikern.program.ir import substitute as substitute
+from agrikern.program.nodes import Opaque
+from agrikern.program.passes.branches import fold_norms_and_branches
+from agrikern.program.passes.constants import Constants, fold_constants, pack_constants
+from agrikern.program.passes.epilogues import fuse_epilogues
+from agrikern.program.passes.gates import fuse_gates
+from agrikern.program.passes.ghost import fuse_ghost_convs
+from agrikern.program.passes.layouts import convert_layouts
+from agrikern.program.passes.pyramids import fuse_pyramids
+from agrikern.program.passes.recompute import recompute_maps
+from agrikern.program.passes.residuals import fuse_residuals
+from agrikern.program.passes.sources import read_sources_in_place
+
+
+@dataclass(frozen=True)
+class Options:
+    with_gradients: bool
+    channels_last: bool  # whether the plain model would hold its maps so
+    constants: Constants | None = None  # the weights of a frozen model
+
+
+def segments(program: Program) -> list[Segment | Node]:
+    """The opaque nodes, and the runs of other nodes between them."""
+    parts: list[Segment | Node] = []
+    for node in program.nodes:
+        if isinstance(node.op, Opaque):
+            parts.append(node)
+        elif parts and isinstance(parts[-1], Segment):
+            parts[-1].nodes.append(node)
+        else:
+            parts.append(Segment([node], set()))
+    read_later = set(leaves(program.result))
+    for part in reversed(parts):
+        if isinstance(part, Segment):
+            part.outputs = read_later & part.producers().keys()
+        read_later.update(x for node in _nodes(part) for x in node.inputs)
+    return parts
+
+
+def _nodes(part: Segment | Node) -> list[Node]:
+    return part.nodes if isinstance(part, Segment) else [part]
+
+
+def optimize(program: Program, options: Options) -> Program:
+    opaque = [node for node in program.nodes if isinstance(node.op, Opaque)]
+    exposed = {*program.inputs, *leaves(program.result)}
+    exposed.update(x for node in opaque for x in (*node.inputs, *node.outputs))
+    nodes = []
+    for part in segments(program):
+        nodes += _nodes(_fuse(part, options, exposed) if isinstance(part, Segment) else part)
+    read = {x for node in nodes for x in node.inputs}
+    weights = {value: place for value, place in program.weights.items() if value in read}
+    return Program(nodes, program.inputs, program.result, weights)
+
+
+def _fuse(segment: Segment, options: Options, exposed: set[Value]) -> Segment:
+    constants = options.constants
+    segment = fuse_epilogues(segment)
+    if constants:
+        segment = fold_constants(segment, constants)
+        segment = fuse_epilogues(fold_norms_and_branches(segment))
+    segment = fuse_ghost_convs(fuse_pyramids(segment))
+    segment = read_sources_in_place(fuse_residuals(segment))
+    segment = recompute_maps(segment) if options.with_gradients else fuse_gates(segment)
+    if constants:
+        segment = pack_constants(fold_constants(segment, constants), constants)
+    return convert_layouts(segment, exposed, options.channels_last)

@@ -1,0 +1,144 @@
+"""Plans: a segment's nodes with every check and choice settled, for one signature of its inputs."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from agrikern.ops import recompute
+from agrikern.ops.dispatch import Choice, current_log, record_choices
+from agrikern.ops.operation import Run
+from agrikern.program.ir import Node, Value, substitute
+from agrikern.program.nodes import PyTorchNode, is_fused
+from agrikern.runtime.backend import is_plain, needs_reference
+
+MAX_PLANS = 64  # of one segment; the oldest goes first
+ROOT = 1  # the place of the program's module among the values. Place 0 holds None.
+HOST_BOUND = "the call is not replayed, and launching kernels for so small a map would take longer"
+
+# While a CUDA graph is recorded: the plans that ran, whose constants the graph reads by address.
+plans_in_use: ContextVar[list[Any] | None] = ContextVar("plans_in_use", default=None)
+
+
+class Context(NamedTuple):
+    """What a plan depends on besides its inputs."""
+
+    settings: tuple[Any, ...]
+    is_host_bound: bool  # on a GPU and not replayed, so that the host's time is what counts
+
+
+class Step(NamedTuple):
+    run: Run
+    gather: Callable[[list[Any]], Sequence[Any]]  # its operands, from the values
+    target: int | slice
+    dead: tuple[int, ...]  # the places that nothing reads later
+
+
+class Plan(NamedTuple):
+    steps: list[Step]
+    choices: list[Choice]
+
+
+def gatherer(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        [
+            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if is_plain(x) else type(x)
+            for x in inputs
+        ]
+    )
+
+
+class PlacedNode(NamedTuple):
+    """A node whose values have their places."""
+
+    node: Node
+    operands: list[int]
+    outputs: list[int]
+    dead: tuple[int, ...]
+
+
+class PlannedSegment:
+    """Runs a segment. The first call with a signature plans each node just before it runs."""
+
+    def __init__(
+        self, nodes: list[PlacedNode], inputs: list[int], places: dict[Value, int]
+    ) -> None:
+        self.nodes = nodes
+        self._inputs = gatherer(inputs)
+        self._places = places
+        self._plans: dict[Any, Plan] = {}
+
+    def run(self, values: list[Any], context: Context) -> None:
+        key = context, signature(self._inputs(values))
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self._plan(values, context)
+            kept = list(self._plans.items())[1 - MAX_PLANS :]
+            self._plans = dict([*kept, (key, plan)])
+        else:
+            for run, gather, target, dead in plan.steps:
+                values[target] = run(*gather(values))
+                for place in dead:
+                    values[place] = None
+        if (log := current_log()) is not None:
+            log += plan.choices
+        if (in_use := plans_in_use.get()) is not None:
+            in_use.append(plan)
+
+    def _plan(self, values: list[Any], context: Context) -> Plan:
+        plan = Plan([], [])
+        for node, operands, outputs, dead in self.nodes:
+            gather = gatherer(operands)
+            with record_choices() as choices:
+                run = self._choose(node, values, gather(values), context)
+            block = weakref.ref(values[ROOT].get_submodule(node.block))
+            plan.choices.extend(choice._replace(block=block) for choice in choices)
+            result = run(*gather(values))
+            # A node that was asked for a recipe gives none where that would not pay.
+            is_several = len(outputs) > 1 and isinstance(result, tuple)
+            target = slice(outputs[0], outputs[-1] + 1) if is_several else outputs[0]
+            values[target] = result
+            del result
+            for place in dead:
+                values[place] = None
+            plan.steps.append(Step(run, gather, target, dead))
+        return plan
+
+    def _choose(
+        self, node: Node, values: list[Any], operands: Sequence[Any], context: Context
+    ) -> Run:
+        """The reference serves whatever the kernels do not, and raises as PyTorch would."""
+        op = substitute(node.op, lambda value: values[self._places[value]])
+        if isinstance(op, PyTorchNode):
+            return op.plan() or node.op.reference
+        if needs_reference(*operands):
+            return node.op.reference
+        try:
+            op.check()
+        except (TypeError, ValueError) as error:
+            return _left_to_pytorch(node, str(error))
+        largest = max(
+            (x.numel() for x in map(values.__getitem__, self._maps(node)) if isinstance(x, Tensor)),
+            default=0,
+        )
+        if context.is_host_bound and largest < recompute.MIN_GPU_ELEMENTS:
+            return _left_to_pytorch(node, HOST_BOUND)
+        return op.plan() or node.op.reference
+
+    def _maps(self, node: Node) -> list[int]:
+        return [self._places[x] for x in node.inputs if not x.is_weight]
+
+
+def _left_to_pytorch(node: Node, reason: str) -> Run:
+    if is_fused(node.op) and (log := current_log()) is not None:
+        log.append(Choice(node.op.name, "reference", reason))
+    return node.op.reference

@@ -1,0 +1,1 @@
+"""What the hosts (YOLOv5, YOLOv7 and ultralytics) need beyond the blocks themselves."""

@@ -1,0 +1,60 @@
+"""Wraps a class's forward, so that an instance with the flag runs its program instead.
+
+That survives the hosts' `fuse()`, deep copies and pickling, which replacing modules or binding
+methods to instances does not.
+"""
+
+import functools
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from agrikern.recognize.modules import FLAG, unwrapped
+from agrikern.swap.region import DECLINED, Programs, enter
+
+
+def wrap(cls: type, name: str) -> None:
+    """Does nothing to a method that is wrapped already."""
+    method = vars(cls)[name]
+    if unwrapped(method) is not method:
+        return
+    if not hasattr(cls, FLAG):
+        setattr(cls, FLAG, False)
+    cls._replicate_for_data_parallel = _replicate  # type: ignore[attr-defined]
+    setattr(cls, name, _wrapped(method))
+
+
+def _replicate(self: nn.Module) -> nn.Module:
+    """DataParallel makes new replicas for each call, so they use the original's programs."""
+    Programs.of(self)
+    return nn.Module._replicate_for_data_parallel(self)
+
+
+def _wrapped(plain: FunctionType) -> FunctionType:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            not torch.compiler.is_compiling()
+            and args
+            and self._agrikern
+            and ((len(args) == 1 and not kwargs) or _are_defaults(plain, args[1:], kwargs))
+        ):
+            result = enter(self, plain, args[0])
+            if result is not DECLINED:
+                return result
+        return plain(self, *args, **kwargs)
+
+    functools.update_wrapper(forward, plain)
+    forward.__dict__.update(plain=plain, wrapper=forward)
+    return forward  # type: ignore[return-value]
+
+
+def _are_defaults(plain: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the arguments after the input, such as the hosts' `profile`, are defaults."""
+    names = plain.__code__.co_varnames[2 : plain.__code__.co_argcount]
+    defaults = dict(zip(reversed(names), reversed(plain.__defaults__ or ()), strict=False))
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return len(given) == len(args) + len(kwargs) and all(
+        name in defaults and value is defaults[name] for name, value in given.items()
+    )
