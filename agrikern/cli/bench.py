@@ -51,7 +51,7 @@ def bench(
         Path | None, typer.Option(help="Draw the speed-ups in this image.", dir_okay=False)
     ] = None,
 ) -> None:
-    """Time ops, layers and models beside PyTorch. A case that fails parity gets no time."""
+    """Time ops, layers and models beside PyTorch. Only a case that passes parity is timed."""
     check_folders(json, chart)
     if chart and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--chart needs matplotlib: pip install matplotlib")
@@ -91,7 +91,7 @@ def print_measurements(results: Sequence[Measurement], title: str) -> None:
     def row(result: Measurement) -> list[str]:
         label = [result.case, result.mode, str(result.batch_size)]
         if not result.passed:
-            return [*label, "FAILED"]
+            return [*label, "NOT PASSED"]
         times = [result.milliseconds.get(name) for name in names] + [result.floor_milliseconds]
         cells = [
             "" if time is None else f"{time:.3g}" if time < 100 else f"{time:.0f}" for time in times
@@ -104,6 +104,6 @@ def print_measurements(results: Sequence[Measurement], title: str) -> None:
     print_table(headers, list(map(row, results)), left=2, title=f"Milliseconds on {title}")
     for result in results:
         if not result.passed:
-            print(f"FAILED {result.case}, {result.mode}: {result.parity}")
+            print(f"NOT PASSED {result.case}, {result.mode}: {result.parity}")
         elif result.case.startswith("model/"):
             print(f"Parity of {result.case}, {result.mode}, at its worst: {result.parity}")

@@ -1,5 +1,5 @@
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,7 +29,7 @@ def verify(
         Path | None, typer.Option(help="Write JUnit XML to this file.", dir_okay=False)
     ] = None,
 ) -> None:
-    """Check ops, layers and models against plain PyTorch. Exits with 1 if any check fails."""
+    """Check ops, layers and models against plain PyTorch. Exits with 1 unless all checks pass."""
     check_folders(json, junit)
     available = {found.name: found for found in engine.targets()}
     if unknown := set(target or ()) - available.keys():
@@ -43,7 +43,7 @@ def verify(
         outcomes.append(engine.run(check))
         is_last = len(outcomes) == len(checks)
         if is_last or checks[len(outcomes)].case is not check.case:  # a timeout keeps what was done
-            passed = is_last and all(outcome.status != "failed" for outcome in outcomes)
+            passed = is_last and all(outcome.ok for outcome in outcomes)
             write_json(json, passed=passed, complete=is_last, checks=list(map(asdict, outcomes)))
 
     cells: dict[str, dict[str, list[engine.Outcome]]] = {}
@@ -52,20 +52,22 @@ def verify(
     rows = [[case, *map(_summary, by_target.values())] for case, by_target in cells.items()]
     print_table(["case", *names], rows, title="Worst error, as a share of what is allowed")
     for outcome in outcomes:
-        if outcome.status == "failed":
-            print(f"FAILED {outcome.case} [{outcome.variant}]: {outcome.detail}")
+        if not outcome.ok:
+            print(f"{outcome.status.upper()} {outcome.case} [{outcome.variant}]: {outcome.detail}")
     counts = Counter(outcome.status for outcome in outcomes)
     print(
-        f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} left to PyTorch"
+        f"{counts['passed']} passed, {counts['failed']} failed, "
+        f"{counts['inconclusive']} inconclusive, {counts['skipped']} left to PyTorch"
     )
 
-    if junit:
-        write_junit(outcomes, junit)
-    raise typer.Exit(1 if counts["failed"] else 0)
+    if junit:  # which has no word for an inconclusive check
+        write_junit([o if o.ok else replace(o, status="failed") for o in outcomes], junit)
+    raise typer.Exit(0 if all(outcome.ok for outcome in outcomes) else 1)
 
 
 def _summary(outcomes: list[engine.Outcome]) -> str:
-    if any(outcome.status == "failed" for outcome in outcomes):
-        return "FAILED"
+    for status in ("failed", "inconclusive"):
+        if any(outcome.status == status for outcome in outcomes):
+            return status.upper()
     shares = [outcome.share for outcome in outcomes if outcome.share is not None]
     return f"ok {max(shares):4.0%}" if shares else "PyTorch"

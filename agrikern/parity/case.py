@@ -17,7 +17,7 @@ GAIN = 1.4
 PYRAMID = {"p3": (128, 80), "p4": (256, 40), "p5": (512, 20)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     name: str
     module: Callable[[], nn.Module]
@@ -29,8 +29,7 @@ class Case:
     def build(self, batch_size: int | None = None) -> tuple[nn.Module, tuple[Any, ...]]:
         """A module with every parameter and statistic randomised, and its inputs. Seeded."""
         generator = torch.Generator().manual_seed(0)
-        with torch.random.fork_rng(devices=[]):
-            module = self.module()
+        module = self.module()
         if not self.keeps_weights:
             randomize(module, generator)
 
@@ -78,8 +77,19 @@ def randomize(module: nn.Module, generator: torch.Generator) -> None:
                 tensor.copy_(
                     near_one * (GAIN / owner.get_parameter("weight")[0].numel()) ** 0.5 / 2
                 )
+            elif name == "scale" and hasattr(owner, "codewords"):
+                # Wider apart, one of EVC's codewords takes every pixel and the rest get none.
+                tensor.copy_(-near_one / owner.get_parameter("codewords").shape[1])
+            elif name == "bias" and isinstance(owner, nn.BatchNorm1d):
+                # EVC's ReLU after it sees sums over all pixels, which no input moves off its kink.
+                tensor.copy_(4 * normal.sign())
             elif name == "weight" and isinstance(owner, NORMS):
                 tensor.copy_(near_one * normal.sign())
+            elif tensor.ndim == 4 and tensor[0].numel() == 1:
+                # Batch statistics cancel a 1×1 depthwise weight, and its gradient with it, unless
+                # the variance that it leaves is as small as the norm's eps.
+                tensor.copy_(near_one * normal.sign())
+                tensor[::2] *= 0.01
             elif tensor.ndim > 1:
                 tensor.copy_(normal * (GAIN / tensor[0].numel()) ** 0.5)
             else:

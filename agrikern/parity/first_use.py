@@ -46,11 +46,18 @@ def passed(op: Checkable, x: Tensor) -> bool:
 
 
 def _find_fault(op: Checkable, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Draws nothing from the global generator, which the user's other threads may be using."""
     try:
-        with setting(_checking, True), use_backend("gpu"), strict():
+        with (
+            setting(_checking, True),
+            use_backend("gpu"),
+            strict(),
+            # The caller may be autograd's one worker for this GPU, which is waiting for this check.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             module, inputs = op.cases[0].build()
             for mode in ("inference", "training"):
-                result = rule.check(module, inputs, rule.Setting(device, dtype, mode))
+                result = rule.check(module, inputs, rule.Setting(device, dtype, mode), calls=1)
                 if not result.passed:
                     return str(result.worst)
     except torch.OutOfMemoryError:

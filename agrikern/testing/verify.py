@@ -1,9 +1,11 @@
 """Runs declared cases on each backend that this machine has."""
 
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -11,10 +13,14 @@ import torch
 from agrikern.ops.dispatch import GPU_DTYPES, record_choices
 from agrikern.parity import rule
 from agrikern.parity.case import Case
-from agrikern.parity.rule import Mode, Setting
+from agrikern.parity.runs import Mode, Setting
+from agrikern.parity.verdict import Status, Verdict
 from agrikern.runtime import backend, native
+from agrikern.swap import freeze
 from agrikern.testing.catalog import is_model
-from agrikern.testing.models import check_blocks
+from agrikern.testing.models import check_model
+
+CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Target:
     side: str
     device: torch.device
     dtypes: Sequence[torch.dtype]
+    first_call_only: bool = False  # and no frozen copy: for kernels that run in an emulator
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -62,10 +69,14 @@ class Outcome:
     case: str
     variant: str
     # "skipped" is a case that a stated rule leaves wholly to PyTorch.
-    status: Literal["passed", "failed", "skipped"]
+    status: Status | Literal["skipped"]
     detail: str
     share: float | None  # the worst error, as a share of what is allowed
     seconds: float
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("passed", "skipped")
 
 
 def plan(cases: Sequence[Case], on: Sequence[Target]) -> list[Check]:
@@ -75,33 +86,53 @@ def plan(cases: Sequence[Case], on: Sequence[Target]) -> list[Check]:
         if case.trainable:
             modes += ["training"] if is_model(case) else ["eval", "training"]
         for target in on:
-            # A model adds no kernel to its layers', and PyTorch's bf16 convs crawl on most CPUs.
-            dtypes = target.dtypes[:1] if is_model(case) and target.side == "cpu" else target.dtypes
-            checks += [Check(case, target, dtype, mode) for dtype in dtypes for mode in modes]
+            every = [Check(case, target, dtype, mode) for dtype in target.dtypes for mode in modes]
+            checks += filter(_is_affordable, every)
     return checks
+
+
+def _is_affordable(check: Check) -> bool:
+    """PyTorch's bf16 convs crawl on most CPUs, above all backward. Layers are checked anyway."""
+    if is_model(check.case) and check.target.side == "cpu" and check.dtype is torch.bfloat16:
+        return check.mode == "inference" and _has_native_bfloat16()
+    return True
+
+
+def _has_native_bfloat16() -> bool:
+    return CPU_INFO.exists() and "avx512_bf16" in CPU_INFO.read_text()
+
+
+@functools.lru_cache(maxsize=6)  # a case's dtypes and modes, which each CPU level repeats
+def _checker(case: Case, setting: Setting) -> rule.Checker:
+    return rule.Checker(*case.build(), setting)
+
+
+def _verdict(check: Check) -> Verdict:
+    setting = Setting(check.target.device, check.dtype, check.mode)
+    if is_model(check.case):
+        return check_model(*check.case.build(), setting)
+    if check.target.first_call_only:
+        return _checker(check.case, setting).check(calls=1)
+    return _checker(check.case, setting).check(freeze=freeze)
 
 
 def run(check: Check) -> Outcome:
     start = time.perf_counter()
 
     def outcome(
-        status: Literal["passed", "failed", "skipped"], detail: str, share: float | None = None
+        status: Status | Literal["skipped"], detail: str, share: float | None = None
     ) -> Outcome:
         return Outcome(
             check.case.name, check.variant, status, detail, share, time.perf_counter() - start
         )
 
-    judge = check_blocks if is_model(check.case) else rule.check
     try:
         with check.target.active(), record_choices() as choices:
-            verdict = judge(
-                *check.case.build(), Setting(check.target.device, check.dtype, check.mode)
-            )
+            verdict = _verdict(check)
     except Exception as error:  # one broken kernel must not hide the state of the others
         return outcome("failed", f"{type(error).__name__}: {error}")
     if not verdict.passed:
-        first = next(finding for finding in verdict.findings if finding.share > 1)
-        return outcome("failed", str(first), min(first.share, 1e30))
+        return outcome(verdict.status, str(verdict.cause), min(verdict.cause.share, 1e30))
     if any(choice.side == check.target.side for choice in choices):
         return outcome("passed", str(verdict.worst), verdict.worst.share)
     return outcome("skipped", choices[0].reason) if choices else outcome("failed", "no kernel ran")

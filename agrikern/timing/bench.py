@@ -11,8 +11,9 @@ from agrikern.parity import rule
 from agrikern.parity.case import Case
 from agrikern.parity.rule import Setting, Verdict
 from agrikern.runtime.backend import strict, use_backend
+from agrikern.swap import freeze
 from agrikern.testing.catalog import is_model
-from agrikern.testing.models import check_blocks
+from agrikern.testing.models import check_model, forcing_kernels
 from agrikern.timing import clock
 from agrikern.timing.clock import Run
 from agrikern.timing.contenders import OURS, PYTORCH, Workload
@@ -50,9 +51,10 @@ class Measurement:
 
 def check_parity(work: Workload) -> Verdict:
     if not work.is_model:
-        return rule.check(work.module, work.inputs, work.setting)
+        with forcing_kernels(work.setting):
+            return rule.check(work.module, work.inputs, work.setting, freeze=freeze)
     corners = [image[:2, :, :PARITY_SIDE, :PARITY_SIDE] for image in work.inputs]
-    return check_blocks(work.module, corners, work.setting)
+    return check_model(work.module, corners, work.setting)
 
 
 def _floor(work: Workload) -> float:
@@ -85,7 +87,7 @@ def _measure(case: Case, setting: Setting, options: Options) -> Measurement:
     with strict(), record_choices() as choices:
         verdict = check_parity(work)
     if not verdict.passed:
-        return Measurement(*label, str(verdict.worst), passed=False)
+        return Measurement(*label, str(verdict.cause), passed=False)
     if not choices:
         return Measurement(*label, "no kernel ran", passed=False)
 

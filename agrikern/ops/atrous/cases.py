@@ -1,6 +1,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import skip_init
 
 from agrikern.ops import Atrous, Norm, Pointwise, switchable_atrous_conv
 from agrikern.parity.case import PYRAMID, Call, Case, Shape
@@ -27,9 +28,9 @@ def case(
     def module() -> nn.Module:
         weight = (outputs, inputs // groups, 3, 3)
         pre, switch, post = (
-            nn.Conv2d(inputs, inputs, 1),
-            nn.Conv2d(inputs, 1, 1),
-            nn.Conv2d(outputs, outputs, 1),
+            skip_init(nn.Conv2d, inputs, inputs, 1),
+            skip_init(nn.Conv2d, inputs, 1, 1),
+            skip_init(nn.Conv2d, outputs, outputs, 1),
         )
         bn = nn.BatchNorm2d(outputs) if norm else None
         return Call(call, near=weight, far=weight, pre=pre, switch=switch, post=post, bn=bn)

@@ -10,7 +10,7 @@ from agrikern.parity.case import Call, Case, Shape
 def _boxes(x: Tensor) -> Tensor:
     """One box per pixel of a map of four channels. Most pairs overlap."""
     center, size = x.permute(0, 2, 3, 1).flatten(0, 2).split(2, 1)
-    half = 0.2 + size.square()
+    half = 0.5 + size.square()
     return torch.cat((center - half, center + half), 1)
 
 

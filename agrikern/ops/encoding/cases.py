@@ -8,8 +8,7 @@ from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 def case(name: str, shape: Shape, codes: int, timed: bool = False) -> Case:
     def call(self: Any, x: Tensor) -> Tensor:
-        # Scales close together, so that several codewords share each pixel.
-        return soft_encoding(x, self.codewords, self.scale / shape[1] - 0.5)
+        return soft_encoding(x, self.codewords, self.scale)
 
     return Case(
         name, lambda: Call(call, codewords=(codes, shape[1]), scale=(codes,)), [shape], timed
