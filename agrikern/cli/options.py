@@ -17,7 +17,6 @@ ImageSize = Annotated[
 Half = Annotated[
     bool, typer.Option("--half", help="Run in float16 on a GPU, or bfloat16 on a CPU.")
 ]
-MaxDetections = Annotated[int, typer.Option(min=1, help="Per image, or per tile.")]
 Out = Annotated[
     Path, typer.Option(help="The folder for the results. A number is added if it is taken.")
 ]

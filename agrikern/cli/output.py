@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from agrikern.models.storage import write_atomically
 from agrikern.runtime.machine import describe_machine
 
 T = TypeVar("T")
@@ -104,4 +105,8 @@ def write_json(path: Path | None, **content: Any) -> None:
     if path:
         text = json.dumps({"machine": describe_machine(), **content}, indent=1, ensure_ascii=False)
         # A file name that is not UTF-8 holds lone surrogates, which this writes as JSON's escapes.
-        path.write_text(f"{text}\n", encoding="utf-8", errors="backslashreplace")
+        encoded = f"{text}\n".encode(errors="backslashreplace")
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+            path.write_bytes(encoded)
+        else:
+            write_atomically(path.resolve(), encoded)

@@ -1,6 +1,6 @@
-from collections import Counter
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,7 +9,6 @@ from agrikern.cli.options import (
     Device,
     Half,
     ImageSize,
-    MaxDetections,
     Out,
     Overlap,
     need_detect_extra,
@@ -17,6 +16,8 @@ from agrikern.cli.options import (
 from agrikern.cli.output import JsonPath, check_folders, progress, say, write_json
 from agrikern.detect.runs import new_folder
 from agrikern.models import load
+
+SAVE_SECONDS = 60  # the most work that a killed run loses
 
 
 def predict(
@@ -31,7 +32,9 @@ def predict(
     ] = None,
     overlap: Overlap = 0.2,
     batch_size: Annotated[int, typer.Option(min=1, help="Of tiles.")] = 8,
-    max_detections: MaxDetections = 1000,
+    max_detections: Annotated[
+        int | None, typer.Option(min=1, help="Per photo, or per tile. Default: no limit.")
+    ] = None,
     pictures: Annotated[bool, typer.Option(help="Write the annotated pictures.")] = True,
     device: Device = "auto",
     half: Half = False,
@@ -42,55 +45,63 @@ def predict(
     check_folders(json)
     need_detect_extra()
     from agrikern.detect import prediction
+    from agrikern.detect.folders import gather_photos, phrases
     from agrikern.detect.inference import Finder, Thresholds, pick_device
-    from agrikern.detect.photos import DataError, find_photos, read_photo
+    from agrikern.detect.photos import DataError, read_photo
     from agrikern.detect.preparation import unique_stems
+    from agrikern.detect.report import Report
 
-    paths = list(
-        dict.fromkeys(
-            p for place in images for p in (find_photos(place) if place.is_dir() else [place])
-        )
-    )
+    paths, skipped = gather_photos(images)
+    if skipped:
+        say(f"Not taken as photos: {', '.join(phrases(skipped))}.")
     if not paths:
         raise ValueError(f"found no images in {', '.join(map(str, images))}")
     model = load(checkpoint).to(pick_device(device))
-    finder = Finder(model, Thresholds(confidence, iou, max_detections=max_detections), half)
-    folder, results, failures, totals = new_folder(out), [], [], Counter[str]()
-    try:
-        for path, stem in progress(
-            zip(paths, unique_stems(paths), strict=True), len(paths), "photos"
-        ):
-            try:
-                photo = read_photo(path)
-            except DataError as error:  # one broken file must not cost the others' results
-                failures.append({"image": str(path), "error": str(error)})
-                say(f"agrikern: {error}", error=True)
-                continue
-            if tile:
-                boxes = prediction.find_in_tiles(
-                    finder, photo, tile, overlap, image_size or tile, batch_size
-                )
-            else:
-                boxes = prediction.find_whole(finder, photo, image_size or model.image_size)
-            found = prediction.describe(boxes, model.names)
-            if pictures:
-                prediction.annotate(photo, boxes, model.names).save(
-                    folder / f"{stem}.jpg", quality=90
-                )
-            size = {"width": photo.shape[2], "height": photo.shape[1]}
-            results.append(
-                {
-                    "image": str(path),
-                    "picture": f"{stem}.jpg" if pictures else None,
-                    **size,
-                    **found,
-                }
+    thresholds = Thresholds(confidence=confidence, iou=iou, max_detections=max_detections)
+    finder = Finder(model, thresholds, half=half)
+    folder = new_folder(out)
+
+    def predict_photo(path: Path, stem: str) -> dict[str, Any]:
+        photo = read_photo(path)
+        finder.truncated = 0
+        if tile:
+            boxes = prediction.find_in_tiles(
+                finder, photo, tile, overlap, size=image_size or tile, batch_size=batch_size
             )
-            totals.update(found["counts"])
+        else:
+            boxes = prediction.find_whole(finder, photo, size=image_size or model.image_size)
+        if finder.truncated and not max_detections:
+            raise DataError(f"{path}: too crowded to count at once; use --tile, or a smaller one")
+        if finder.truncated:
+            say(f"agrikern: {path}: has more objects than were kept", error=True)
+        picture = None
+        if pictures:
+            annotated = prediction.annotate(photo, boxes, model.names)
+            picture = prediction.save_picture(annotated, folder, stem)
+        return {
+            "picture": picture,
+            "width": photo.shape[2],
+            "height": photo.shape[1],
+            "truncated": bool(finder.truncated),
+            **prediction.describe(boxes, model.names),
+        }
+
+    report = Report(paths)
+    next_save = time.monotonic()
+    try:
+        named = zip(paths, unique_stems(paths), strict=True)
+        for path, stem in progress(named, len(paths), "photos"):
+            if time.monotonic() >= next_save:
+                write_json(folder / "predictions.json", **report.content())
+                next_save = time.monotonic() + SAVE_SECONDS
+            try:
+                report.results[path] = predict_photo(path, stem)
+            except Exception as error:  # whatever one photo does, the others are still done
+                message = str(error) if isinstance(error, DataError) else f"{path}: {error!r}"
+                report.errors[path] = message
+                say(f"agrikern: {message}", error=True)
     finally:
-        write_json(
-            json or folder / "predictions.json", counts=totals, images=results, failures=failures
-        )
-    counts = ", ".join(f"{count} {name}" for name, count in totals.most_common()) or "nothing"
-    say(f"Found {counts} in {len(results)} images. The results are in {folder}.")
-    raise typer.Exit(1 if failures else 0)
+        for destination in (folder / "predictions.json", json):
+            write_json(destination, **report.content())
+        say(f"{report} The results are in {folder}.")
+    raise typer.Exit(1 if report.errors else 0)

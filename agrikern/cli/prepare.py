@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -50,21 +51,22 @@ def prepare(
                 "a data.yaml needs --tile, and takes none of --images, --val and --test"
             )
         dataset = Dataset.read(source)
-        names, splits = dataset.names, {name: dataset.split(name) for name in dataset.entries}
+        names = dataset.names
+        splits = {name: dataset.split(name) for name in dataset.entries}
+        if not splits:
+            raise ValueError(f"{source}: has no train, val or test split")
     else:
         files = {"train": source, "val": val, "test": test}
         names = wheat.NAMES
-        splits = {
-            name: wheat.read_wheat(file, images or file.parent)
-            for name, file in files.items()
-            if file
-        }
-        samples, dropped = splits["train"]
+        splits, dropped = wheat.read_wheat({k: file for k, file in files.items() if file}, images)
+        for sentence in dropped:
+            say(sentence)
+        samples, notes = splits["train"]
         if not val and val_share and len(samples) > 1:
             count = min(max(round(val_share * len(samples)), 1), len(samples) - 1)
             held = set(random.Random(seed).sample(range(len(samples)), count))
-            splits["train"] = Split([s for i, s in enumerate(samples) if i not in held], dropped)
-            splits["val"] = Split([samples[i] for i in sorted(held)], 0)
+            splits["train"] = Split([s for i, s in enumerate(samples) if i not in held], notes)
+            splits["val"] = Split([samples[i] for i in sorted(held)], Counter())
     slicing = Slicing(tile, overlap, keep_empty, seed) if tile else None
     for name, count in write_dataset(splits, names, out, slicing, progress).items():
         say(f"{name}: {splits[name]}" + (f", in {count} tiles" if tile else ""))

@@ -10,7 +10,6 @@ from agrikern.cli.options import (
     Device,
     Half,
     ImageSize,
-    MaxDetections,
     Out,
     need_detect_extra,
 )
@@ -34,7 +33,14 @@ def val(
     split: Split = Split.val,
     image_size: ImageSize = None,
     batch_size: Annotated[int, typer.Option(min=1)] = 8,
-    max_detections: MaxDetections = 300,
+    max_detections: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Per photo, in place of COCO's 100. Default: 300, or twice the labels of the most "
+            "crowded photo if that is more.",
+        ),
+    ] = None,
     device: Device = "auto",
     half: Half = False,
     out: Out = Path("runs/val"),

@@ -36,16 +36,16 @@ def _span(
 
 
 def mosaic(
-    photos: Sequence[Tensor], boxes: Sequence[Tensor], size: int, dice: random.Random
+    photos: Sequence[Tensor], boxes: Sequence[Tensor], size: int, rng: random.Random
 ) -> tuple[Tensor, Tensor]:
     """The four meet at a random point. Only what shows is resampled, and only once.
 
     Returns a [3, size, size] image, and [n, 5] of class and corners in its pixels.
     """
-    middle = [int(dice.uniform(size / 2, 3 * size / 2)) for _ in "xy"]
+    middle = [int(rng.uniform(size / 2, 3 * size / 2)) for _ in "xy"]
     scale, shifts = (
-        dice.uniform(1 - SCALE, 1 + SCALE),
-        [size * dice.uniform(0.5 - SHIFT, 0.5 + SHIFT) for _ in "xy"],
+        rng.uniform(1 - SCALE, 1 + SCALE),
+        [size * rng.uniform(0.5 - SHIFT, 0.5 + SHIFT) for _ in "xy"],
     )
     image, kept = (
         torch.full((size, size, 3), GREY, dtype=torch.uint8).permute(2, 0, 1),
@@ -105,7 +105,7 @@ def scale_hsv(image: Tensor, hue: float, saturation: float, value: float) -> Ten
 
 
 class TrainingImages(data.Dataset[tuple[Tensor, Tensor]]):
-    """An item's key is (epoch, index), and its dice depend on that and the seed alone.
+    """An item's key is (epoch, index), and its random numbers depend on that and the seed alone.
 
     So a run repeats with any number of workers, and after a resume.
     """
@@ -115,14 +115,14 @@ class TrainingImages(data.Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """A uint8 [size, size, 3] image, and [n, 5] of class, centre and size as shares of it."""
-        dice = random.Random(f"{self.seed} {key}")
-        four = dice.sample([self.samples[key[1]], *dice.choices(self.samples, k=3)], 4)
+        rng = random.Random(f"{self.seed} {key}")
+        four = rng.sample([self.samples[key[1]], *rng.choices(self.samples, k=3)], 4)
         image, boxes = mosaic(
-            [s.photo(self.size) for s in four], [s.boxes for s in four], self.size, dice
+            [s.photo(self.size) for s in four], [s.boxes for s in four], self.size, rng
         )
-        image = scale_hsv(image, *(1 + dice.uniform(-gain, gain) for gain in HSV_GAINS))
+        image = scale_hsv(image, *(1 + rng.uniform(-gain, gain) for gain in HSV_GAINS))
         boxes[:, 1:] = centered(boxes[:, 1:]) / self.size
-        if dice.random() < FLIP:
+        if rng.random() < FLIP:
             image, boxes[:, 1] = image.flip(2), 1 - boxes[:, 1]
         return image.permute(1, 2, 0), boxes
 

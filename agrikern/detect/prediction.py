@@ -1,7 +1,9 @@
 """Finds the objects in one photo, whole or in tiles, and draws them."""
 
 import colorsys
+import io
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,9 @@ from torch import Tensor
 from agrikern.detect.inference import Finder, rescaled
 from agrikern.detect.photos import as_image, fitted, resized
 from agrikern.detect.tiles import merge, tile_grid
+from agrikern.models.storage import write_atomically
+
+MAX_JPEG_SIDE = 65_500
 
 
 def find_whole(finder: Finder, photo: Tensor, size: int) -> Tensor:
@@ -68,3 +73,12 @@ def annotate(photo: Tensor, boxes: Tensor, names: Mapping[int, str]) -> Image.Im
         pen.rectangle(pen.textbbox(place, text, font), fill=colour)
         pen.text(place, text, "black", font)
     return image
+
+
+def save_picture(image: Image.Image, folder: Path, stem: str) -> str:
+    """Returns the file's name: a JPEG, or a PNG if it is too long for one."""
+    suffix, format_name = ("jpg", "JPEG") if max(image.size) <= MAX_JPEG_SIDE else ("png", "PNG")
+    content = io.BytesIO()
+    image.save(content, format=format_name, quality=90)
+    write_atomically(folder / f"{stem}.{suffix}", content.getvalue())
+    return f"{stem}.{suffix}"

@@ -1,5 +1,6 @@
 """Writes YOLO datasets, and slices one into tiles."""
 
+import os
 import random
 import shutil
 import tempfile
@@ -18,7 +19,8 @@ from agrikern.detect.labels import write_labels
 from agrikern.detect.photos import as_image, read_photo
 from agrikern.detect.tiles import Tile, tile_grid
 
-MIN_VISIBLE = 0.25  # of a box's area, or of the tile's if that is smaller
+MIN_VISIBLE = 0.25  # of the most that a tile could show of a box, so that some tile keeps it
+MAX_STEM_BYTES = 200  # a file name has 255, and gets suffixes
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,13 @@ class Slicing:
 
 def unique_stems(paths: Sequence[Path]) -> list[str]:
     """File names for one flat folder, also where the file system ignores case."""
-    stems, uses = [], dict[str, int]()
+    stems = []
+    uses = dict[str, int]()
     for path in paths:
-        stem = path.stem
+        stem = wanted = os.fsencode(path.stem)[:MAX_STEM_BYTES].decode(errors="ignore") or "photo"
         while stem.lower() in uses:
-            uses[path.stem.lower()] += 1
-            stem = f"{path.stem}-{uses[path.stem.lower()]}"
+            uses[wanted.lower()] += 1
+            stem = f"{wanted}-{uses[wanted.lower()]}"
         uses[stem.lower()] = 1
         stems.append(stem)
     return stems
@@ -46,24 +49,29 @@ def boxes_in(tile: Tile, boxes: Tensor) -> Tensor | None:
     """From class and corners in pixels to shares of the tile. None if it holds only slivers."""
     low, high = torch.tensor(tile).view(2, 2).repeat(1, 2)
     shown = boxes[:, 1:].clamp(low, high)
-    area, whole = ((corners[:, 2:] - corners[:, :2]).prod(1) for corners in (shown, boxes[:, 1:]))
-    stays = (area > 0) & (area >= MIN_VISIBLE * whole.clamp(max=(high - low)[:2].prod()))
+    area = (shown[:, 2:] - shown[:, :2]).prod(1)
+    most = torch.minimum(boxes[:, 3:] - boxes[:, 1:3], (high - low)[:2]).prod(1)
+    stays = (area > 0) & (area >= MIN_VISIBLE * most)
     if area.any() and not stays.any():
         return None
     return torch.cat((boxes[:, :1], (shown - low) / (high - low)), 1)[stays]
 
 
 def _write_tiles(sample: Sample, stem: str, split: str, slicing: Slicing, root: Path) -> int:
-    photo, dice = read_photo(sample.path), random.Random(f"{slicing.seed} {stem}")
-    boxes, count = sample.boxes * torch.tensor((1, *sample.size * 2)), 0
+    photo = read_photo(sample.path)
+    rng = random.Random(f"{slicing.seed} {stem}")
+    boxes = sample.boxes * torch.tensor((1, *sample.size * 2))
+    count = 0
     for tile in tile_grid(sample.size, slicing.side, slicing.overlap):
-        inside, (left, top, right, bottom) = boxes_in(tile, boxes), tile
+        left, top, right, bottom = tile
+        inside = boxes_in(tile, boxes)
         # Scores stay honest only if validation keeps all of its background.
         if inside is None or not (
-            len(inside) or split != "train" or dice.random() < slicing.keep_empty
+            len(inside) or split != "train" or rng.random() < slicing.keep_empty
         ):
             continue
-        name, count = f"{stem}_{left}_{top}", count + 1
+        name = f"{stem}_{left}_{top}"
+        count += 1
         as_image(photo[:, top:bottom, left:right]).save(
             root / "images" / split / f"{name}.jpg", quality=95, subsampling=0
         )

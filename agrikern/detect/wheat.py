@@ -2,16 +2,36 @@
 
 import csv
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from agrikern.detect.dataset import Sample, Split
+from agrikern.detect.folders import list_folder
 from agrikern.detect.labels import cleaned, read_lines
-from agrikern.detect.photos import DataError, find_photos, photo_size
+from agrikern.detect.photos import DataError, photo_size
 
 NAMES = ["wheat head"]
-BY_BOX, BY_IMAGE = ("imageid", "bbox", "width", "height"), ("imagename", "boxesstring")
+BY_BOX = ("imageid", "bbox", "width", "height")
+BY_IMAGE = ("imagename", "boxesstring")
 Box = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """All the boxes of a photo: one row of 2021, or its rows of 2020."""
+
+    split: str
+    place: str  # the file and the first line
+    size: tuple[int, int]
+    boxes: list[Box]
+
+
+class Wheat(NamedTuple):
+    splits: dict[str, Split]
+    dropped: list[str]  # a sentence for each loss
 
 
 def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -64,49 +84,73 @@ def _boxes(row: dict[str, str], size: tuple[int, int]) -> list[Box]:
         x, y, across, down = _numbers("bbox", row["bbox"].strip("[]()").split(","), 4)
         corners = [[x, y, x + across, y + down]]
     else:
-        (width, height), text = size, row["boxesstring"]
+        width, height = size
         corners = [
             _numbers("a box", box.split(), 4)
-            for box in text.split(";")
+            for box in row["boxesstring"].split(";")
             if box.strip() not in ("", "no_box")
         ]
+    if min(width, height) <= 0:
+        raise ValueError(f"width and height must be positive, got {width:g} and {height:g}")
     for x1, y1, x2, y2 in corners:
-        if (
-            min(width, height) <= 0
-            or x2 < x1
-            or y2 < y1
-            or x1 > width
-            or y1 > height
-            or min(x2, y2) < 0
-        ):
-            raise ValueError(
-                f"the box ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) is reversed, or outside "
-                f"{width:g}×{height:g}"
-            )
+        if x2 < x1 or y2 < y1:
+            raise ValueError(f"the box ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) is reversed")
     return [(0, x1 / width, y1 / height, x2 / width, y2 / height) for x1, y1, x2, y2 in corners]
 
 
-def read_wheat(file: Path, images: Path) -> Split:
-    """Photos are looked up at any depth under `images`, by their names with or without a suffix."""
-    known: dict[str, list[Path]] = {}
-    for path in find_photos(images):
-        for key in (path.name, path.stem):
-            known.setdefault(key, []).append(path)
-    sizes, boxes = dict[Path, tuple[int, int]](), dict[Path, list[Box]]()
+def _annotations(
+    split: str, file: Path, folder: Path, photos: Sequence[Path]
+) -> dict[Path, list[Annotation]]:
+    known = defaultdict(list)
+    for path in photos:
+        for key in {path.name, path.stem}:
+            known[key].append(path)
+    found = defaultdict[Path, list[Annotation]](list)
     for number, row in _rows(file):
+        place = f"{file}, line {number}"
         name = row["imageid" if "bbox" in row else "imagename"]
         try:
-            if len(paths := known.get(name, [])) != 1:
+            if len(paths := known[name]) != 1:
                 raise ValueError(
-                    f"{len(paths) or 'no'} images under {images} are named {name!r}; set --images"
+                    f"{len(paths) or 'no'} images under {folder} are named {name!r}; set --images"
                 )
-            if paths[0] not in sizes:
-                sizes[paths[0]] = photo_size(paths[0])
-            boxes.setdefault(paths[0], []).extend(_boxes(row, sizes[paths[0]]))
+            own = found[paths[0]]
+            if not own or "bbox" not in row:
+                own.append(Annotation(split, place, size=photo_size(paths[0]), boxes=[]))
+            own[-1].boxes.extend(_boxes(row, own[-1].size))
         except ValueError as error:
-            raise DataError(f"{file}, line {number}: {error}") from None
-    if not boxes:
+            raise DataError(f"{place}: {error}") from None
+    if not found:
         raise DataError(f"{file}: has no rows")
-    labels = {path: cleaned(rows) for path, rows in sorted(boxes.items())}
-    samples = [Sample(path, sizes[path], kept) for path, (kept, _) in labels.items()]
-    return Split(samples, sum(dropped for _, dropped in labels.values()))
+    return found
+
+
+def read_wheat(files: Mapping[str, Path], images: Path | None) -> Wheat:
+    """`files` has each split's CSV. Photos are at any depth under `images`, or the CSV's folder.
+
+    A photo that is annotated twice with different boxes is dropped, since only one can be right.
+    """
+    folders = {split: (images or file.parent).resolve() for split, file in files.items()}
+    photos = {folder: list_folder(folder).photos for folder in set(folders.values())}
+    annotations = defaultdict[Path, list[Annotation]](list)
+    for split, file in files.items():
+        folder = folders[split]
+        for path, own in _annotations(split, file, folder, photos[folder]).items():
+            annotations[path] += own
+
+    splits = {split: Split(samples=[], notes=Counter()) for split in files}
+    dropped = []
+    for path, own in sorted(annotations.items()):
+        if len({frozenset(annotation.boxes) for annotation in own}) > 1:
+            places = " and ".join(annotation.place for annotation in own)
+            dropped.append(f"Dropped {path.name}: {places} give it different boxes.")
+            continue
+        labels = cleaned(own[0].boxes)
+        if outside := labels.notes["outside the photo dropped"]:
+            dropped.append(f"Dropped {outside} of the boxes of {path.name}: outside the photo.")
+        for split, rows in Counter(annotation.split for annotation in own).items():
+            splits[split].samples.append(Sample(path=path, size=own[0].size, boxes=labels.boxes))
+            splits[split].notes.update({**labels.notes, "repeated row(s) dropped": rows - 1})
+    if unnamed := sorted(set().union(*photos.values()) - annotations.keys()):
+        dropped.append(f"Left out {len(unnamed)} photo(s) in no row, such as {unnamed[0]}.")
+    return Wheat(splits=splits, dropped=dropped)

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from PIL import Image
 
-from agrikern.detect import photos
 from agrikern.detect.dataset import Dataset
 from agrikern.detect.labels import read_labels
-from agrikern.detect.photos import DataError, photo_size, read_photo
+from agrikern.detect.photos import DataError
+from tests.orchard import write_dataset
 
 CLEAN = "0 0.5 0.5 0.2 0.4\n1 0.25 0.25 0.5 0.1\n"
 BOXES = torch.tensor([[0, 0.4, 0.3, 0.6, 0.7], [1, 0, 0.2, 0.5, 0.3]])
@@ -30,9 +29,9 @@ BOXES = torch.tensor([[0, 0.4, 0.3, 0.6, 0.7], [1, 0, 0.2, 0.5, 0.3]])
 )
 def test_ordinary_label_files(text, tmp_path):
     (path := tmp_path / "a.txt").write_bytes(text.encode())
-    boxes, dropped = read_labels(path, 2)
-    torch.testing.assert_close(boxes, BOXES)
-    assert dropped == 0
+    labels = read_labels(path, 2)
+    torch.testing.assert_close(labels.boxes, BOXES)
+    assert not labels.notes
 
 
 @pytest.mark.parametrize(
@@ -45,6 +44,7 @@ def test_ordinary_label_files(text, tmp_path):
         ("0 0.5 0.5 -0.2 0.1", "got -0.2"),
         ("0 0,5 0,5 0,1 0,1", "decimal points"),
         ("0 0.5 0.5 0.1 0.1 0.93", "got 6 values"),
+        ("0 0.9 0.5 0.8 0.2", "passes the edge by 30%"),
     ],
 )
 def test_bad_label_stops_training_before_it_starts(line, message, data, command, tmp_path):
@@ -77,6 +77,9 @@ def test_untidy_folder(data):
         "path: images\ntrain: [train]\nnames: {'0': no, '1': 1.10}\ndownload: exit(1)",
         "train: ../images/train\nnames: [no, 1.10]",
         "train: list.txt\nnames: [no, 1.10]",
+        "train: discs/images/train\nnames: [no, 1.10]",
+        "path: ../../discs\nTrain: images/train\nnames: [no, 1.10]",
+        "train: renamed-3/images/train\nnames: [no, 1.10]\nroboflow: {version: 3}",
     ],
 )
 def test_ordinary_data_yaml(text, data):
@@ -97,26 +100,17 @@ def test_ordinary_data_yaml(text, data):
         ("train: nowhere\nnames: [a, b]", "nowhere does not exist"),
         ("train: labels\nnames: [a, b]", "has no images"),
         ("val: images/val\nnames: [a, b]", "has no train split"),
+        ("train: other/images/train\nnames: [a, b]", "does not exist"),
+        ("train: [images/train, labels]\nnames: [a, b]", "has no images"),
+        ("train: images/train\ntrain: images/val\nnames: [a, b]", "line 1: train is given twice"),
+        ("train: images/train\nnames: {0: a, 1: b, 1: c}", "1 is given twice"),
+        ("train: images/train\nnames: [a, b]\nkpt_shape: 17", "kpt_shape must be"),
     ],
 )
 def test_bad_data_yaml(text, message, data):
     data.write_text(text)
-    with pytest.raises(DataError, match=f"data.yaml: .*{message}"):
+    with pytest.raises(ValueError, match=f"data.yaml: .*{message}"):
         Dataset.read(data).split("train")
-
-
-def test_photos_read_as_a_viewer_shows_them(tmp_path):
-    grey = torch.arange(0, 240, 5, dtype=torch.uint8).view(6, 8)
-    image, exif = Image.fromarray(grey.numpy()), Image.Exif()
-    exif[photos.ORIENTATION] = 6
-    image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    Image.fromarray(grey.numpy().astype("uint16") * 257).save(tmp_path / "deep.png")
-    for mode, suffix in (("L", "png"), ("RGBA", "png"), ("P", "bmp"), ("CMYK", "tif")):
-        image.convert(mode).save(tmp_path / f"{mode}.{suffix}")
-    for path in photos.find_photos(tmp_path):
-        assert photo_size(path) == (8, 6)
-        assert torch.equal(read_photo(path), grey.expand(3, 6, 8)), path
-        assert read_photo(path, 16).shape == (3, 12, 16)
 
 
 @pytest.mark.parametrize("spoil", [lambda b: b[: len(b) // 2], lambda _: b"", lambda _: b"<html>"])
@@ -127,11 +121,102 @@ def test_broken_image_is_named(spoil, data):
         Dataset.read(data).split("train", 64)
 
 
-@pytest.mark.parametrize("side", [13_000, 50_000])
-def test_huge_image_is_refused_from_its_header(side, tmp_path):
-    Image.new("L", (8, 8)).save(path := tmp_path / "a.bmp")
-    content = bytearray(path.read_bytes())
-    content[18:26] = side.to_bytes(4, "little") * 2
-    path.write_bytes(content)
-    with pytest.raises(DataError, match="160,000,000 pixels at most"):
-        read_photo(path)
+@pytest.mark.parametrize("keypoints", ["0.5 0.4", "0.5 0.4 2", "0 0 0 0.5 0.4 1", "1.3 -0.2"])
+def test_pose_labels_give_their_box(keypoints, data):
+    shape = {2: [1, 2], 3: [1, 3], 6: [2, 3]}[len(keypoints.split())]
+    data.write_text(f"{data.read_text()}kpt_shape: {shape}\n")
+    for path in (data.parent / "labels/val").iterdir():
+        path.write_text(CLEAN.replace("\n", f" {keypoints}\n"))
+    torch.testing.assert_close(Dataset.read(data).split("val").samples[0].boxes, BOXES)
+    path.write_text("0 0.5 0.5 0.1 0.1 0.2 0.2 0.3 0.3\n")
+    with pytest.raises(DataError, match="line 1: kpt_shape asks for"):
+        Dataset.read(data).split("val")
+
+
+@pytest.mark.parametrize("keypoints", [".8 .76", ".8 .76 2", ".8 .76 2 0 0 0", ".8 .76 1 .8 .8 1"])
+def test_pose_labels_without_kpt_shape_are_not_polygons(keypoints, data):
+    (data.parent / "labels/val/0.txt").write_text(f"0 .8 .8 .1 .1 {keypoints}\n")
+    with pytest.raises(DataError, match="kpt_shape"):
+        Dataset.read(data).split("val")
+
+
+def test_polygons_anywhere_in_the_photo_are_not_poses(data):
+    centres = torch.rand(200, 1, 2) * 0.8 + 0.1
+    polygons = centres + (torch.rand(200, 4, 2) - 0.5) * 0.2
+    lines = [f"0 {' '.join(map(str, row))}" for row in polygons.flatten(1).tolist()]
+    (data.parent / "labels/val/0.txt").write_text("\n".join(lines))
+    boxes = Dataset.read(data).split("val").samples[0].boxes
+    torch.testing.assert_close(boxes[:, 1:], torch.cat((polygons.amin(1), polygons.amax(1)), 1))
+
+
+def test_small_overhang_is_clipped_and_counted(data):
+    (data.parent / "labels/val/0.txt").write_text("0 0.95 0.5 0.2 0.2\n")
+    split = Dataset.read(data).split("val")
+    torch.testing.assert_close(split.samples[0].boxes, torch.tensor([[0, 0.85, 0.4, 1, 0.6]]))
+    assert str(split) == "4 images (0 empty), 7 boxes, 1 clipped at the edge"
+
+
+@pytest.mark.parametrize(
+    "renames",
+    [
+        {"labels/val/0.txt": "labels/val/0.TXT"},
+        {"labels/val/0.txt": "labels/val/0.jpg.txt"},
+        {"labels/val/0.txt": "images/val/0.Txt"},
+        {"labels/val/0.txt": "labels/val/img.txt", "images/val/0.jpg": "images/val/IMG.JPG"},
+        {"labels/val/0.txt": "labels/val/\xe9.txt", "images/val/0.jpg": "images/val/e\u0301.jpg"},
+        {"labels/val": "labels/Val", "labels": "Labels"},
+    ],
+)
+def test_label_files_in_any_spelling(renames, data):
+    for old, new in renames.items():
+        (data.parent / old).rename(data.parent / new)
+    assert str(Dataset.read(data).split("val")) == "4 images (0 empty), 8 boxes"
+
+
+def test_two_label_files_for_one_photo_are_refused(data):
+    (data.parent / "labels/val/0.jpg.txt").write_text(CLEAN)
+    with pytest.raises(DataError, match=r"both label 0\.jpg"):
+        Dataset.read(data).split("val")
+
+
+def test_unused_files_are_counted(data):
+    (data.parent / "images/val/0.jpg").rename(data.parent / "images/val/0.HEIC")
+    assert str(Dataset.read(data).split("val")) == (
+        "3 images (0 empty), 6 boxes, 1 label file(s) without a photo, 1 .heic file(s) skipped"
+    )
+
+
+@pytest.mark.parametrize("entry", ["[images/train, images/val]", "images", "list.txt"])
+def test_folder_without_labels_is_refused_until_marked_as_background(entry, data):
+    photos = data.parent.glob("images/*/*.jpg")
+    (data.parent / "list.txt").write_text("\n".join(map(str, photos)))
+    data.write_text(f"train: {entry}\nnames: [a, b]")
+    for path in (data.parent / "labels/val").iterdir():
+        path.unlink()
+    with pytest.raises(DataError, match=r"no image in .*images/val has a label file"):
+        Dataset.read(data).split("train")
+    (data.parent / "labels/val/0.txt").touch()
+    assert str(Dataset.read(data).split("train")) == "12 images (4 empty), 16 boxes"
+
+
+@pytest.mark.parametrize("entry", ["images/train", "list.txt"])
+def test_working_folder_never_stands_in_for_a_missing_path(entry, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(data.parent)
+    (tmp_path / "list.txt").write_text("images/train/0.jpg")
+    (tmp_path / "data.yaml").write_text(f"train: {entry}\nnames: [a, b]")
+    with pytest.raises(DataError, match="does not exist; paths start from"):
+        Dataset.read(tmp_path / "data.yaml").split("train")
+
+
+def test_roboflow_export_ignores_its_neighbours(data, tmp_path):
+    write_dataset(tmp_path, train=1, val=1)
+    data.write_text("train: ../images/train\nnames: [a, b]\nroboflow: {version: 1}")
+    assert len(Dataset.read(data).split("train").samples) == 8
+
+
+@pytest.mark.parametrize("link", ["images/val/day2", "images/val/9.jpg", "labels/val/0.txt"])
+def test_broken_link_is_named(link, data, command):
+    (data.parent / link).unlink(missing_ok=True)
+    (data.parent / link).symlink_to("unmounted")
+    code, _, errors = command(f"prepare {data} --tile 128 --out tiles")
+    assert (code, link in errors) == (2, True)

@@ -8,6 +8,7 @@ import torch
 from agrikern.detect.dataset import Dataset
 from agrikern.detect.photos import read_photo
 from agrikern.detect.prediction import find_in_tiles
+from agrikern.detect.preparation import boxes_in
 from agrikern.detect.tiles import tile_grid
 
 
@@ -53,6 +54,12 @@ def test_objects_on_seams_are_counted_once_and_whole():
         photo[:, y1:y2, x1:x2] = 2 + 2 * index
     found = find_in_tiles(perfect_finder, photo, 100, 0.2, 100, batch_size=4)
     assert sorted(map(tuple, found[:, :4].int().tolist())) == sorted(objects)
+
+
+def test_box_that_spans_many_tiles_stays_in_each():
+    stem = torch.tensor([[0.0, 0, 40, 600, 50]])
+    for tile in tile_grid((600, 100), 100, 0):
+        torch.testing.assert_close(boxes_in(tile, stem), torch.tensor([[0, 0, 0.4, 1, 0.5]]))
 
 
 def test_prepare_slices_photos_and_boxes(data, command, tmp_path):
@@ -130,3 +137,32 @@ def test_bad_wheat_csv_writes_nothing(text, message, data, command, tmp_path):
     code, _, errors = command(f"prepare train.csv --images {data.parent}/images/train --out wheat")
     assert (code, message in errors) == (2, True), errors
     assert not (tmp_path / "wheat").exists()
+
+
+def test_wheat_faults_are_dropped_and_named(data, command, tmp_path):
+    header = "image_name,BoxesString,domain\n"
+    (tmp_path / "train.csv").write_text(
+        f"{header}0.jpg,32 24 96 36;130 5 140 9;96 48 160 96,a\n"
+        "1.jpg,1 1 9 9,a\n1.jpg,20 20 40 40,b\n"
+        "2.jpg,0 0 64 48,a\n2.jpg,0 0 64 48,a\n"
+        "3.jpg,1 1 9 9,a\n"
+    )
+    (tmp_path / "val.csv").write_text(f"{header}3.jpg,no_box,c\n4.jpg,1 1 9 9,c\n")
+    code, printed, _ = command(
+        f"prepare train.csv --val val.csv --images {data.parent}/images/train --out wheat"
+    )
+    assert code == 0
+    samples = Dataset.read(tmp_path / "wheat/data.yaml").split("train").samples
+    assert {sample.path.name: sample.boxes.tolist() for sample in samples} == {
+        "0.jpg": [[0, 0.25, 0.25, 0.75, 0.375], [0, 0.75, 0.5, 1, 1]],
+        "2.jpg": [[0, 0, 0, 0.5, 0.5]],
+    }
+    for words in (
+        "Dropped 1 of the boxes of 0.jpg",
+        "Dropped 1.jpg: train.csv, line 3 and train.csv, line 4",
+        "Dropped 3.jpg: train.csv, line 7 and val.csv, line 2",
+        "Left out 3 photo(s)",
+        "1 outside the photo dropped, 1 clipped at the edge, 1 repeated row(s) dropped",
+        "val: 1 images",
+    ):
+        assert words in printed
