@@ -64,6 +64,11 @@ def load_as_8_bit(image: ImageFile.ImageFile, file: IO[bytes]) -> Image.Image:
     """Loads an image that was just opened from `file`."""
     if _has_deep_planes(image):
         raise NotImplementedError("its 16-bit colours are in separate planes; save it interleaved")
+    if image.format == "PNG" and _raw_mode(image.tile[0]) == "LA;16B":
+        # Pillow would drop the grey's low byte. Read as RGBA, it is the second channel.
+        image.tile = [image.tile[0]._replace(args="RGBA")]
+        grey = np.asarray(image).view(">u2")[..., 0]
+        return Image.fromarray(to_8_bit(grey.astype(np.uint16)))
     deep_colour = any(DEEP_COLOUR.fullmatch(_raw_mode(tile)) for tile in image.tile)
     image.load()
     if deep_colour:

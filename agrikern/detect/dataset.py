@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -188,15 +189,18 @@ def _readings(home: Path, path: Path) -> Iterator[Path]:
 def _listed(file: Path, home: Path, root: Path) -> list[Path]:
     """Each line starts from the list's folder, or else as the paths of the data.yaml do."""
 
-    def places(path: Path) -> Iterator[Path]:
-        yield from (file.parent / path, home / root / path)
-        yield from _readings(file.parent, path)
-        yield from _readings(home, root / path)
+    def places(text: str) -> Iterator[Path]:
+        # macOS stores accents apart from their letters, and other systems do not.
+        spellings = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
+        for path in map(_path, spellings):
+            yield from (file.parent / path, home / root / path)
+            yield from _readings(file.parent, path)
+            yield from _readings(home, root / path)
 
     paths = []
     for number, line in enumerate(read_lines(file), 1):
         if text := line.strip().strip('"'):  # Windows copies a path with quotes
-            path = next((place for place in places(_path(text)) if place.is_file()), None)
+            path = next((place for place in places(text) if place.is_file()), None)
             if path is None:
                 raise DataError(
                     f"{file}, line {number}: {text[:200]!r} does not exist; paths start from the "
@@ -254,4 +258,4 @@ def _names(config: dict[str, Any]) -> list[str]:
         raise ValueError(f"names must be a list or a mapping of 1 to {MAX_CLASSES} classes")
     if count is not None and int(str(count)) != len(names):
         raise ValueError(f"nc is {count}, but there are {len(names)} names")
-    return _texts("names", names)
+    return [name.replace("\N{NO-BREAK SPACE}", " ") for name in _texts("names", names)]

@@ -2,6 +2,8 @@
 
 import csv
 import math
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ from agrikern.detect.photos import DataError, photo_size
 NAMES = ["wheat head"]
 BY_BOX = ("imageid", "bbox", "width", "height")
 BY_IMAGE = ("imagename", "boxesstring")
+MAX_FAULTS = 10  # more than this,
+MAX_FAULT_SHARE = 0.05  # and more than this share, mean that the CSV does not fit the photos
 Box = tuple[float, ...]
 
 
@@ -73,14 +77,25 @@ def _numbers(what: str, texts: Sequence[str], count: int) -> list[float]:
     except ValueError:
         numbers = []
     if len(numbers) != count or not all(map(math.isfinite, numbers)):
-        raise ValueError(f"{what} must be {count} numbers, got {' '.join(texts)[:60]!r}")
+        expected = "a plain number" if count == 1 else f"{count} numbers"
+        raise ValueError(f"{what} must be {expected}, got {' '.join(texts)[:60]!r}")
     return numbers
+
+
+def _pixels(row: dict[str, str], column: str) -> int:
+    text = row[column]
+    (number,) = _numbers(column, [text], 1)
+    is_grouped = re.fullmatch(r"\d{1,3}\.\d{3}", text)  # a spreadsheet may write 1.000 for 1000
+    if number < 1 or not number.is_integer() or is_grouped:
+        raise ValueError(f"{column} must be a whole number, such as 1024, got {text[:60]!r}")
+    return int(number)
 
 
 def _boxes(row: dict[str, str], size: tuple[int, int]) -> list[Box]:
     """Class 0, and corners as shares of the photo."""
     if "bbox" in row:
-        width, height = _numbers("width and height", [row["width"], row["height"]], 2)
+        width = _pixels(row, "width")
+        height = _pixels(row, "height")
         x, y, across, down = _numbers("bbox", row["bbox"].strip("[]()").split(","), 4)
         corners = [[x, y, x + across, y + down]]
     else:
@@ -90,8 +105,6 @@ def _boxes(row: dict[str, str], size: tuple[int, int]) -> list[Box]:
             for box in row["boxesstring"].split(";")
             if box.strip() not in ("", "no_box")
         ]
-    if min(width, height) <= 0:
-        raise ValueError(f"width and height must be positive, got {width:g} and {height:g}")
     for x1, y1, x2, y2 in corners:
         if x2 < x1 or y2 < y1:
             raise ValueError(f"the box ({x1:g}, {y1:g}) to ({x2:g}, {y2:g}) is reversed")
@@ -104,13 +117,13 @@ def _annotations(
     known = defaultdict(list)
     for path in photos:
         for key in {path.name, path.stem}:
-            known[key].append(path)
+            known[unicodedata.normalize("NFC", key)].append(path)
     found = defaultdict[Path, list[Annotation]](list)
     for number, row in _rows(file):
         place = f"{file}, line {number}"
         name = row["imageid" if "bbox" in row else "imagename"]
         try:
-            if len(paths := known[name]) != 1:
+            if len(paths := known[unicodedata.normalize("NFC", name)]) != 1:
                 raise ValueError(
                     f"{len(paths) or 'no'} images under {folder} are named {name!r}; set --images"
                 )
@@ -120,9 +133,14 @@ def _annotations(
             own[-1].boxes.extend(_boxes(row, own[-1].size))
         except ValueError as error:
             raise DataError(f"{place}: {error}") from None
-    if not found:
-        raise DataError(f"{file}: has no rows")
+    if not any(annotation.boxes for own in found.values() for annotation in own):
+        raise DataError(f"{file}: has no boxes")
     return found
+
+
+def _check_few(faults: int, total: int, file: Path, problem: str) -> None:
+    if faults > max(MAX_FAULTS, MAX_FAULT_SHARE * total):
+        raise DataError(f"{file}: {faults} of {total} {problem}")
 
 
 def read_wheat(files: Mapping[str, Path], images: Path | None) -> Wheat:
@@ -140,10 +158,12 @@ def read_wheat(files: Mapping[str, Path], images: Path | None) -> Wheat:
 
     splits = {split: Split(samples=[], notes=Counter()) for split in files}
     dropped = []
+    disputed = Counter[str]()
     for path, own in sorted(annotations.items()):
         if len({frozenset(annotation.boxes) for annotation in own}) > 1:
             places = " and ".join(annotation.place for annotation in own)
             dropped.append(f"Dropped {path.name}: {places} give it different boxes.")
+            disputed.update({annotation.split for annotation in own})
             continue
         labels = cleaned(own[0].boxes)
         if outside := labels.notes["outside the photo dropped"]:
@@ -151,6 +171,12 @@ def read_wheat(files: Mapping[str, Path], images: Path | None) -> Wheat:
         for split, rows in Counter(annotation.split for annotation in own).items():
             splits[split].samples.append(Sample(path=path, size=own[0].size, boxes=labels.boxes))
             splits[split].notes.update({**labels.notes, "repeated row(s) dropped": rows - 1})
+    for split, (samples, notes) in splits.items():
+        named = len(samples) + disputed[split]
+        _check_few(disputed[split], named, files[split], "photos have rows with different boxes")
+        outside = notes["outside the photo dropped"]
+        boxes = outside + sum(len(sample.boxes) for sample in samples)
+        _check_few(outside, boxes, files[split], "boxes are outside their photo; was it resized?")
     if unnamed := sorted(set().union(*photos.values()) - annotations.keys()):
         dropped.append(f"Left out {len(unnamed)} photo(s) in no row, such as {unnamed[0]}.")
     return Wheat(splits=splits, dropped=dropped)

@@ -220,3 +220,12 @@ def test_broken_link_is_named(link, data, command):
     (data.parent / link).symlink_to("unmounted")
     code, _, errors = command(f"prepare {data} --tile 128 --out tiles")
     assert (code, link in errors) == (2, True)
+
+
+def test_text_pasted_from_other_systems(data):
+    (data.parent / "images/val/0.jpg").rename(data.parent / "images/val/e\u0301.jpg")
+    (data.parent / "list.txt").write_text('"images\\val\\\xe9.jpg"', "utf-8")
+    data.write_text("val: list.txt\nnames: [bud, open\xa0flower]", "utf-8")
+    dataset = Dataset.read(data)
+    assert dataset.names == ["bud", "open flower"]
+    assert [sample.path.name for sample in dataset.split("val").samples] == ["e\u0301.jpg"]

@@ -101,10 +101,11 @@ def test_hot_pixels_and_empty_borders_do_not_flatten_the_rest(tmp_path):
 
 
 def write_deep_png(path, pixels):
-    """Pillow writes no 16-bit colour."""
-    height, width, _ = pixels.shape
+    """Pillow writes no 16-bit colour or alpha."""
+    height, width, channels = pixels.shape
+    colour_type = {2: 4, 3: 2}[channels]
     chunks = (
-        b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0),
+        b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, colour_type, 0, 0, 0),
         b"IDAT" + zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)),
         b"IEND",
     )
@@ -131,6 +132,12 @@ def test_16_bit_colour(step, tmp_path):
     write_deep_tiff(tmp_path / "deflated.tif", levels * step, deflate=True)
     for name in ("a.png", "a.tif", "deflated.tif"):
         assert torch.equal(read_photo(tmp_path / name).permute(1, 2, 0), torch.tensor(levels))
+
+
+def test_narrow_16_bit_grey_with_alpha(tmp_path):
+    levels = np.tile(np.arange(256), (8, 1))
+    write_deep_png(tmp_path / "a.png", np.stack((7430 + levels, np.full_like(levels, 65535)), 2))
+    assert np.array_equal(read_photo(tmp_path / "a.png")[0], levels)
 
 
 def test_pixels_that_would_be_misread_are_refused(tmp_path):

@@ -10,6 +10,7 @@ from agrikern.detect.photos import read_photo
 from agrikern.detect.prediction import find_in_tiles
 from agrikern.detect.preparation import boxes_in
 from agrikern.detect.tiles import tile_grid
+from agrikern.detect.wheat import read_wheat
 
 
 @pytest.mark.parametrize("size", [(6000, 4000), (640, 641), (100, 2000)])
@@ -130,6 +131,12 @@ def test_prepare_converts_wheat(text, data, command, tmp_path):
         ),
         (BY_IMAGE.replace("1.jpg", "../1.jpg"), "line 3: no images under"),
         (BY_BOX.replace('"', ""), "line 2: has 8 cells"),
+        (BY_BOX.replace("128", "1.280"), "line 2: width must be a whole number"),
+        ("image_name,BoxesString\n0.jpg,\n", "has no boxes"),
+        (
+            BY_IMAGE.replace("no_box", ";".join(f"200 {y} 210 90" for y in range(11))),
+            "11 of 13 boxes are outside their photo",
+        ),
     ],
 )
 def test_bad_wheat_csv_writes_nothing(text, message, data, command, tmp_path):
@@ -166,3 +173,10 @@ def test_wheat_faults_are_dropped_and_named(data, command, tmp_path):
         "val: 1 images",
     ):
         assert words in printed
+
+
+def test_wheat_names_match_in_either_form_of_an_accent(data, tmp_path):
+    (data.parent / "images/val/0.jpg").rename(tmp_path / "e\u0301pi.jpg")
+    (tmp_path / "train.csv").write_text("image_name,BoxesString\n\xe9pi,0 0 64 48", "utf-8")
+    (sample,) = read_wheat({"train": tmp_path / "train.csv"}, None).splits["train"].samples
+    assert sample.boxes.tolist() == [[0, 0, 0, 0.5, 0.5]]
