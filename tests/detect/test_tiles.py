@@ -8,7 +8,9 @@ import torch
 from agrikern.detect.dataset import Dataset
 from agrikern.detect.photos import read_photo
 from agrikern.detect.prediction import find_in_tiles
+from agrikern.detect.preparation import boxes_in
 from agrikern.detect.tiles import tile_grid
+from agrikern.detect.wheat import read_wheat
 
 
 @pytest.mark.parametrize("size", [(6000, 4000), (640, 641), (100, 2000)])
@@ -53,6 +55,12 @@ def test_objects_on_seams_are_counted_once_and_whole():
         photo[:, y1:y2, x1:x2] = 2 + 2 * index
     found = find_in_tiles(perfect_finder, photo, 100, 0.2, 100, batch_size=4)
     assert sorted(map(tuple, found[:, :4].int().tolist())) == sorted(objects)
+
+
+def test_box_that_spans_many_tiles_stays_in_each():
+    stem = torch.tensor([[0.0, 0, 40, 600, 50]])
+    for tile in tile_grid((600, 100), 100, 0):
+        torch.testing.assert_close(boxes_in(tile, stem), torch.tensor([[0, 0, 0.4, 1, 0.5]]))
 
 
 def test_prepare_slices_photos_and_boxes(data, command, tmp_path):
@@ -123,6 +131,12 @@ def test_prepare_converts_wheat(text, data, command, tmp_path):
         ),
         (BY_IMAGE.replace("1.jpg", "../1.jpg"), "line 3: no images under"),
         (BY_BOX.replace('"', ""), "line 2: has 8 cells"),
+        (BY_BOX.replace("128", "1.280"), "line 2: width must be a whole number"),
+        ("image_name,BoxesString\n0.jpg,\n", "has no boxes"),
+        (
+            BY_IMAGE.replace("no_box", ";".join(f"200 {y} 210 90" for y in range(11))),
+            "11 of 13 boxes are outside their photo",
+        ),
     ],
 )
 def test_bad_wheat_csv_writes_nothing(text, message, data, command, tmp_path):
@@ -130,3 +144,39 @@ def test_bad_wheat_csv_writes_nothing(text, message, data, command, tmp_path):
     code, _, errors = command(f"prepare train.csv --images {data.parent}/images/train --out wheat")
     assert (code, message in errors) == (2, True), errors
     assert not (tmp_path / "wheat").exists()
+
+
+def test_wheat_faults_are_dropped_and_named(data, command, tmp_path):
+    header = "image_name,BoxesString,domain\n"
+    (tmp_path / "train.csv").write_text(
+        f"{header}0.jpg,32 24 96 36;130 5 140 9;96 48 160 96,a\n"
+        "1.jpg,1 1 9 9,a\n1.jpg,20 20 40 40,b\n"
+        "2.jpg,0 0 64 48,a\n2.jpg,0 0 64 48,a\n"
+        "3.jpg,1 1 9 9,a\n"
+    )
+    (tmp_path / "val.csv").write_text(f"{header}3.jpg,no_box,c\n4.jpg,1 1 9 9,c\n")
+    code, printed, _ = command(
+        f"prepare train.csv --val val.csv --images {data.parent}/images/train --out wheat"
+    )
+    assert code == 0
+    samples = Dataset.read(tmp_path / "wheat/data.yaml").split("train").samples
+    assert {sample.path.name: sample.boxes.tolist() for sample in samples} == {
+        "0.jpg": [[0, 0.25, 0.25, 0.75, 0.375], [0, 0.75, 0.5, 1, 1]],
+        "2.jpg": [[0, 0, 0, 0.5, 0.5]],
+    }
+    for words in (
+        "Dropped 1 of the boxes of 0.jpg",
+        "Dropped 1.jpg: train.csv, line 3 and train.csv, line 4",
+        "Dropped 3.jpg: train.csv, line 7 and val.csv, line 2",
+        "Left out 3 photo(s)",
+        "1 outside the photo dropped, 1 clipped at the edge, 1 repeated row(s) dropped",
+        "val: 1 images",
+    ):
+        assert words in printed
+
+
+def test_wheat_names_match_in_either_form_of_an_accent(data, tmp_path):
+    (data.parent / "images/val/0.jpg").rename(tmp_path / "e\u0301pi.jpg")
+    (tmp_path / "train.csv").write_text("image_name,BoxesString\n\xe9pi,0 0 64 48", "utf-8")
+    (sample,) = read_wheat({"train": tmp_path / "train.csv"}, None).splits["train"].samples
+    assert sample.boxes.tolist() == [[0, 0, 0, 0.5, 0.5]]
