@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from agrikern.detect import transport
@@ -12,8 +13,17 @@ from agrikern.ops import focal_loss
 from agrikern.ops.autograd import first_order
 from agrikern.ops.box_loss import box_loss as loss_of_boxes
 from agrikern.ops.box_loss.reference import KINDS
-from agrikern.runtime.backend import without_autocast
+from agrikern.program import replay
+from agrikern.program.plan import signature
+from agrikern.runtime import cuda_graphs
+from agrikern.runtime.backend import (
+    autocast_dtype,
+    current_backend,
+    needs_reference,
+    without_autocast,
+)
 from agrikern.runtime.maps import check_floating, widened, with_huge_pages
+from agrikern.runtime.triton_launch import power_of_two
 
 # What `model.hyp` leaves out. The three gains are for 80 classes, 640 pixels and three levels.
 DEFAULTS = {
@@ -26,6 +36,7 @@ DEFAULTS = {
     "fl_gamma": 0.0,
     "label_smoothing": 0.0,
 }
+MIN_PADDED_TARGETS = 256
 
 
 class FocalLoss(nn.Module):
@@ -102,6 +113,7 @@ class ComputeLoss:
         balance = (4.0, 1.0, 0.4) if levels == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)[:levels]
         self.balance = torch.tensor(balance, device=self.head.anchors.device)
         self._pivot = self.head.stride.tolist().index(16) if autobalance else None
+        self._replayer = replay.Replayer()
 
     def __call__(self, predictions: Sequence[Tensor], targets: Tensor) -> tuple[Tensor, Tensor]:
         """The total times the batch size, [1], and the detached box, objectness and class terms.
@@ -109,7 +121,28 @@ class ComputeLoss:
         `targets` is [T, 6]: image, class, and centre and size as shares of the image.
         """
         targets, anchors, grids = self._prepare(predictions, targets)
-        matches = match(targets, anchors, grids, self.hyp["anchor_t"], compact=targets.is_cpu)
+        if not cuda_graphs.GraphPool.serves(targets.device) or needs_reference(*predictions):
+            return self._total([*predictions, targets, anchors, *grids], compact=targets.is_cpu)
+        # Rows of zeros match no anchor, and leave few sizes for the graphs to be recorded at.
+        rows = power_of_two(max(len(targets), MIN_PADDED_TARGETS))
+        tensors = [*predictions, F.pad(targets, (0, 0, 0, rows - len(targets))), anchors, *grids]
+        if self._pivot is None and replay.may_replay(targets.device):
+            settings = [self.hyp[name] for name in DEFAULTS], self.gr, self.box_loss
+            key = signature(tensors), repr(settings), torch.is_grad_enabled(), current_backend()
+            result = self._replayer(
+                (key, autocast_dtype(targets), replay.gpu_settings()),
+                lambda inputs, _: self._total(inputs, compact=False),
+                inputs=tensors,
+                weights=[self.balance],
+            )
+            if result is not replay.NOT_REPLAYED:
+                return result
+        return self._total(tensors, compact=False)
+
+    def _total(self, tensors: Sequence[Tensor], compact: bool) -> tuple[Tensor, Tensor]:
+        *predictions, targets, anchors, sizes, first_rows, shifts = tensors
+        grids = Grids(sizes=sizes, first_rows=first_rows, shifts=shifts)
+        matches = match(targets, anchors, grids, self.hyp["anchor_t"], compact)
         terms = self._terms(predictions, targets, anchors, grids, matches)
         return terms.sum(0, keepdim=True) * len(predictions[0]), terms.detach()
 

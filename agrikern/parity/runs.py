@@ -1,6 +1,5 @@
 """Runs a module in one device, dtype and mode, and collects every tensor that is compared."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from agrikern.runtime.backend import use_backend
+from agrikern.runtime.copies import deep_copy
 
 # "eval" is eval mode with gradients, as under frozen BN or Grad-CAM.
 Mode = Literal["inference", "eval", "training"]
@@ -33,7 +33,7 @@ class Setting:
         """A copy of a module for this setting."""
         dtype = torch.float32 if self.autocast else self.dtype
         with use_backend("reference"):
-            return copy.deepcopy(module).to(self.device, dtype).train(self.mode == "training")
+            return deep_copy(module).to(self.device, dtype).train(self.mode == "training")
 
     def inputs(self, inputs: Sequence[Any], channels_last: bool) -> tuple[Any, ...]:
         layout = torch.channels_last if channels_last else torch.contiguous_format

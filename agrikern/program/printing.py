@@ -33,7 +33,7 @@ class _Printer:
             return x.kind
         if isinstance(x, Norm):
             return "batch" if x.uses_batch_statistics else "running"
-        if hasattr(x, "_fields"):
+        if hasattr(type(x), "_fields"):
             return f"({', '.join(self.settings(x._asdict(), x._field_defaults))})"
         if isinstance(x, list | tuple):
             return f"[{', '.join(map(self.text, x))}]"

@@ -15,7 +15,7 @@ from agrikern.program.ir import Refusal
 from agrikern.program.plan import plans_in_use
 from agrikern.program.recording import Function, Memory, Recording
 from agrikern.runtime import cuda_graphs, internals
-from agrikern.runtime.backend import report_failure, setting
+from agrikern.runtime.backend import current_backend, report_failure, setting
 
 RECORDED_AT = 3  # the call with one signature
 MAX_RECORDINGS = 8  # signatures. Each keeps its inputs and outputs, and they share the rest.
@@ -37,15 +37,20 @@ def is_enabled() -> bool:
     return _enabled.get()
 
 
-def why_not_now() -> str | None:
-    """The reason why no call may be replayed in the caller's present state."""
-    if not _enabled.get():
-        return "replay is turned off"
-    if plans_in_use.get() is not None or cuda_graphs.GraphPool.is_capturing():
-        return "a graph around it is being recorded"
-    if internals.has_saved_tensor_hooks():
-        return "activation checkpointing or offloading must see what it saves"
-    return None
+def may_replay(device: torch.device) -> bool:
+    """Whether a call on this device may be recorded or replayed, in the caller's present state.
+
+    Not inside another capture, nor under activation checkpointing or offloading, which must see
+    every tensor that is saved.
+    """
+    return (
+        cuda_graphs.GraphPool.serves(device)
+        and _enabled.get()
+        and current_backend() in ("auto", "gpu")
+        and plans_in_use.get() is None
+        and not cuda_graphs.GraphPool.is_capturing()
+        and not internals.has_saved_tensor_hooks()
+    )
 
 
 def gpu_settings() -> tuple[Any, ...]:
@@ -73,6 +78,10 @@ class Replayer:
         self._replays = 0  # of the present graphs
         self._wasted = 0
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without graphs."""
+        return type(self), ()
 
     def drop(self) -> None:
         """Frees the graphs, once no backward pass needs them."""

@@ -53,14 +53,3 @@ def in_double(module: M) -> M:
         return (torch.ones_like(x, device="cpu") if x.is_meta else x).to("cpu", dtype, copy=True)
 
     return with_own_tensors(module, convert)
-
-
-def deep_copy(model: M) -> M:
-    """Also of a pruned model, whose computed weights `copy.deepcopy` refuses."""
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, computed)

@@ -37,7 +37,7 @@ def unwrapped(function: Any) -> Any:
 
 def has_layer_loop(block: nn.Module) -> bool:
     """The hosts' convention: `model` is a Sequential whose layers name their inputs in `f`."""
-    layers = block._modules.get("model")
+    layers = block._modules["model"] if "model" in block._modules else None  # noqa: SIM401 (TorchScript)
     return isinstance(layers, nn.Sequential) and all(hasattr(layer, "f") for layer in layers)
 
 

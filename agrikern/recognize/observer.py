@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from agrikern.program.guard import ABSENT, is_same
@@ -178,7 +179,8 @@ class _Observer:
                 self.journal.members(store, "")
 
     def walk(self) -> State:
-        return State(self.twin, self.method, self.reads, self.journal)
+        with torch._C.DisableTorchFunction():  # the forward's modes must not see our reads
+            return State(self.twin, self.method, self.reads, self.journal)
 
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = self.refusal or refusal

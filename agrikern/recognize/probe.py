@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map, tree_map_only, tree_structure
 
 from agrikern.parity import rule
 from agrikern.parity.case import randomize
+from agrikern.parity.runs import Mode, Results
 from agrikern.program.builder import Builder
 from agrikern.program.executable import Executable
 from agrikern.program.guard import Guard
@@ -160,7 +161,7 @@ class _Runner(nn.Module):
 
 
 class _Outcome(NamedTuple):
-    results: rule.Results
+    results: Results
     structure: Any
 
 
@@ -184,10 +185,10 @@ class _Trial:
                 theirs(_draw(proposal, (2, 3, 2), self.generator))
         self.expected = [self._run(theirs, mode) for mode in self._modes()]
 
-    def _modes(self) -> tuple[rule.Mode, ...]:
+    def _modes(self) -> tuple[Mode, ...]:
         return ("inference", "eval") if self.has_gradients else ("inference",)
 
-    def _run(self, runner: _Runner, mode: rule.Mode) -> _Outcome:
+    def _run(self, runner: _Runner, mode: Mode) -> _Outcome:
         setting = rule.Setting(dtype=torch.float64, mode=mode)
         inputs = setting.inputs([self.x], channels_last=False)
         results = rule.run(runner, inputs, setting, None if mode == "inference" else self.upstream)

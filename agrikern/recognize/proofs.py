@@ -21,6 +21,7 @@ from agrikern.runtime.threads import in_fresh_thread
 
 MAX_PROOFS = 256  # of one method and prover; the oldest goes first
 MAX_READS = 16
+ARITIES = (None, *range(1, 9))
 
 # For a method and a way of proving it: each set of reads, and by their values a proof or a reason.
 _proofs: dict[Hashable, list[tuple[Reads, dict[Hashable, Proven | str]]]] = {}
@@ -50,6 +51,12 @@ def recognize(block: nn.Module, method: Method, arity: int | None, guard: Guard)
     if isinstance(traced, str):
         raise Refusal(reasons[-1] if reasons else traced)
     return traced
+
+
+def likely_arities(block: nn.Module) -> list[int | None]:
+    """Whether a block is given one map or a list, and of how many, is only known at its call."""
+    proposed = [n for n in ARITIES if any(next(match(block, n), None) for match in MATCHERS)]
+    return proposed or [None, 2, 3]
 
 
 def _look_up(

@@ -33,7 +33,11 @@ def is_library(module_name: str) -> bool:
     """
     package = module_name.partition(".")[0]
     is_ours = package == "agrikern" and not module_name.startswith(_WATCHED_PACKAGES)
-    return is_ours or package in ("torch", "enum", "typing", "abc")
+    return (
+        is_ours
+        or package.startswith("namedtuple_")
+        or package in ("torch", "enum", "typing", "abc")
+    )
 
 
 def is_pure(value: Any) -> bool:

@@ -18,23 +18,11 @@ from agrikern.recognize.modules import (
     is_torch_class,
     unwrapped,
 )
-from agrikern.recognize.proofs import recognize
+from agrikern.recognize.proofs import likely_arities, recognize
 from agrikern.swap.hosts.ultralytics import is_facade, set_training_callback
 from agrikern.swap.wrapper import wrap
 
 M = TypeVar("M", bound=nn.Module)
-
-ARITIES = (
-    None,
-    2,
-    3,
-    4,
-    1,
-    5,
-    6,
-    7,
-    8,
-)  # what a block might be given: one map, or a list of so many
 
 
 def check_model(model: object) -> None:
@@ -76,7 +64,7 @@ def _is_wanted(block: nn.Module) -> bool:
         return False
     if any(isinstance(part, nn.Conv2d) for part in block.modules()):
         return True
-    for arity in ARITIES:
+    for arity in likely_arities(block):
         try:
             recognize(block, method, arity, Guard(block))
         except Refusal:

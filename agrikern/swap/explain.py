@@ -13,10 +13,11 @@ from agrikern.ops.dispatch import record_choices
 from agrikern.program import replay
 from agrikern.program.ir import Refusal
 from agrikern.program.printing import as_text
-from agrikern.recognize.copies import deep_copy
 from agrikern.recognize.modules import CACHE, FLAG, is_torch_class, joined
+from agrikern.recognize.proofs import likely_arities
 from agrikern.runtime.backend import current_backend, use_backend
-from agrikern.swap.attach import ARITIES, check_model, entry_method, network_of
+from agrikern.runtime.copies import deep_copy
+from agrikern.swap.attach import check_model, entry_method, network_of
 from agrikern.swap.compiled import CallKind, Compiled, compile_block
 from agrikern.swap.freeze import Frozen
 from agrikern.swap.hosts import yolov7
@@ -126,7 +127,7 @@ def _program_of(block: nn.Module, is_entered: bool) -> Compiled:
     else:
         method = entry_method(block)
     first = None
-    for arity in ARITIES:
+    for arity in likely_arities(block):
         kind = CallKind(method, type(block), arity, block.training, block.training, None, False)
         compiled = compile_block(block, kind)
         first = first or compiled
@@ -134,8 +135,6 @@ def _program_of(block: nn.Module, is_entered: bool) -> Compiled:
             if not getattr(block, FLAG, False):
                 raise Refusal("accelerate() has not switched it on")
             return compiled
-        if "could not be traced" in first.refusals[""] and "uses" in compiled.refusals[""]:
-            first = compiled
     assert first
     return first
 

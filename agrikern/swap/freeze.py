@@ -7,8 +7,8 @@ from torch import nn
 
 from agrikern.ops.dispatch import FLOATING
 from agrikern.program.guard import has_hooks
-from agrikern.recognize.copies import deep_copy
 from agrikern.recognize.modules import FLAG, is_sealed, is_torch_class
+from agrikern.runtime.copies import deep_copy
 from agrikern.swap.attach import accelerate, network_of
 from agrikern.swap.compiled import Snapshot
 from agrikern.swap.region import DECLINED, enter

@@ -102,7 +102,7 @@ def enter(block: nn.Module, method: Method, x: Any) -> Any:
         return DECLINED
 
     has_graphs = cuda_graphs.GraphPool.serves(first.device)
-    replays = has_graphs and backend != "cpu" and not is_replica and not replay.why_not_now()
+    replays = has_graphs and not is_replica and replay.may_replay(first.device)
     if not (compiled.has_kernels or replays):
         return DECLINED
     executable = compiled.executable

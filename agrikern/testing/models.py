@@ -5,7 +5,6 @@ block alone, on the input that plain PyTorch gives it. The whole model is checke
 eval output against PyTorch's, and its later training steps against its first.
 """
 
-import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -20,6 +19,7 @@ from agrikern.parity.case import randomize
 from agrikern.parity.runs import Results, Setting, outputs_of, restoring_buffers, varied
 from agrikern.parity.verdict import Finding, Verdict
 from agrikern.runtime.backend import current_backend, strict, use_backend
+from agrikern.runtime.copies import deep_copy
 from agrikern.swap import Frozen, accelerate, explain, freeze
 from agrikern.swap.attach import network_of
 
@@ -136,7 +136,7 @@ def check_model(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> Ve
     def of_blocks(own_weights: bool) -> list[Finding]:
         findings = []
         for name, given in arguments.items():
-            block = copy.deepcopy(model.get_submodule(name))
+            block = deep_copy(model.get_submodule(name))
             if not own_weights:
                 randomize(block, generator)
             label = f"{name or 'the model'} ({type(block).__name__})"
@@ -171,7 +171,7 @@ def assert_parity(model: nn.Module, example: Any, dtype: torch.dtype = torch.flo
         raise TypeError(f"example must be the model's input tensor, got {type(example).__name__}")
     device = next(model.parameters(), tensors[0]).device
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]), strict():
-        twin = accelerate(copy.deepcopy(model).requires_grad_())
+        twin = accelerate(deep_copy(model).requires_grad_())
         with record_choices() as choices:
             for mode in ("inference", "training"):
                 verdict = check_model(twin, [example], Setting(device, dtype, mode))

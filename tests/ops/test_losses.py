@@ -25,6 +25,18 @@ SINGULAR = [
 ]
 
 
+@each_backend
+@pytest.mark.parametrize("side", [0.0, 1e-7, 1e-6, 6e-5, 1e-4])
+@pytest.mark.parametrize("loss", [ops.ciou_loss, ops.siou_loss])
+def test_fp16_box_of_no_size_gets_a_finite_gradient(loss, side, backend):
+    tiny = torch.tensor([[0, 0, side, side], [0, 0, side, 0], [0, 0, 0, side]]).half()
+    whole = torch.tensor([[0, 0, 2, 3], [0, 0, 3, 0.5], [-1, -1, 1, 9]]).half()
+    for boxes in ((tiny, whole), (whole, tiny)):
+        with agrikern.use_backend(backend):
+            losses = loss(*(x.requires_grad_() for x in boxes))
+        assert all(grad.isfinite().all() for grad in torch.autograd.grad(losses.sum(), boxes))
+
+
 def check_singular_points(dtype, device):
     pred, target, expected = (
         torch.tensor(column).to(device, dtype) for column in zip(*SINGULAR, strict=True)

@@ -1,14 +1,13 @@
 import copy
 import pickle
-import sys
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import agrikern
-from agrikern.runtime import backend
-from agrikern.swap import graphs
+from agrikern.ops.conv import Conv
 from tests.support import error, kernels_run, randomized
 
 
@@ -76,48 +75,31 @@ def test_misuse_names_the_fix(model, misuse):
 @pytest.mark.parametrize("name", ["yolov5s-obstacle", "yolov7-wheat"])
 def test_later_calls_skip_the_checks_and_give_the_same(name, monkeypatch):
     frozen = agrikern.freeze(randomized(agrikern.models.create(name)))
-    images = [torch.rand(shape) for shape in ((1, 3, 64, 96), (2, 3, 96, 64), (1, 3, 64, 96))]
-    with kernels_run():  # while kernels are listed, every call is checked
-        expected = [frozen(x) for x in images]
-    for x, wanted in zip(images, expected, strict=True):
-        assert error(frozen(x), wanted) == 0
-    checks, check = [], agrikern.ops.conv._check
-    monkeypatch.setattr(agrikern.ops.conv, "_check", lambda *args: checks.append(0) or check(*args))
-    assert error(frozen(images[1]), expected[1]) == 0
-    assert len(checks) <= 2  # EVC's stem
-    with pytest.raises(ValueError, match="weight must have shape"):
+    images = [torch.rand(1, 3, 64, 96), torch.rand(2, 3, 96, 64)]
+    expected = [frozen(x) for x in images]
+    with pytest.raises(RuntimeError, match="to have 3 channels, but got 4"):
         frozen(torch.rand(1, 4, 64, 96))
+    monkeypatch.setattr(Conv, "check", lambda _: 1 / 0)
+    assert error([frozen(x) for x in images], expected) == 0
 
 
-class Recorder:
-    """Stands in for CUDA, to show when a frozen model captures."""
-
-    captured = ()
-
-    def capture(self, run, x):
-        if x.shape[3] == 13:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        Recorder.captured += (x.shape[3],)
-        return run
+@pytest.mark.parametrize("name", ["model.0.filter", "model.2.left.norm", "model.2", "model.10.m.0"])
+def test_hook_added_inside_is_called(model, image, name):
+    frozen = agrikern.freeze(model)
+    frozen(image)
+    for network in (frozen.model, model):
+        network.get_submodule(name).register_forward_hook(lambda _, __, y: 2 * y)
+    assert error(frozen(image), model(image)) < 1e-5
 
 
-def test_graphs_are_bounded_and_need_a_wholly_known_model(model, monkeypatch):
-    monkeypatch.setattr(Recorder, "captured", ())
-    monkeypatch.setattr(graphs, "Capturer", Recorder)
-    monkeypatch.setattr(sys.modules["agrikern.swap.freeze"], "can_replay", lambda _: True)
-    assert agrikern.freeze(model)._graphs is None  # it has a block that we do not know
-    watched = agrikern.layers.C3(8, 8)
-    watched.cv1.register_forward_hook(lambda *_: None)
-    assert agrikern.freeze(watched)._graphs is None
-    assert all(
-        agrikern.freeze(agrikern.models.create(name))._graphs
-        for name in ("yolov5s-leaf", "yolov7-tiny")
-    )
+def test_pruned_model(model, image):
+    prune.l1_unstructured(model.model[0].filter, "weight", 0.5)
+    assert error(agrikern.freeze(model)(image), model(image)) < 1e-5
 
-    frozen = agrikern.freeze(agrikern.layers.C3(8, 8))
-    frozen(torch.rand(1, 8, 2, 13))
-    with pytest.raises(backend.KernelError, match="could not be captured"):
-        frozen(torch.rand(1, 8, 2, 13))
-    for width in (40, *range(1, 12), *range(1, 12), 1):
-        frozen(torch.rand(1, 8, 2, width))
-    assert Recorder.captured == tuple(range(1, 1 + graphs.MAX_GRAPHS))
+
+def test_weights_are_folded_before_they_are_rounded():
+    layer = randomized(agrikern.layers.Conv(1, 64, activation=False)).eval()
+    layer.bn.bias.data.zero_()
+    layer.bn.running_mean.zero_()
+    x = torch.ones(1, 1, 1, 1)
+    assert torch.equal(agrikern.freeze(layer, torch.bfloat16)(x.bfloat16()), layer(x).bfloat16())

@@ -57,13 +57,9 @@ def splits_what_it_reads_again(self, x):
         (lambda self, x: torch.add(x, self.a(x), alpha=2), "uses torch.add"),
         (lambda self, x: torch.cat([self.a(x), x], 2), "uses torch.cat"),
         (lambda self, x: self.a(x) + 1, "uses a int"),
-        (lambda self, x: self.a(x) if self.training else self.b(x), "depends on the training"),
-        (lambda self, x: self.a(x) if random.random() < 2 else x, "draws random numbers"),
-        (overwrites_its_input, "in place"),
-        (keeps_a_feature, "stores a tensor"),
+        (lambda self, x: self.a(x) if random.random() < 2 else x, "calls random.random"),
+        (keeps_a_feature, "changes `FEATURES`"),
         (counts_its_calls, "changes `calls`"),
-        (drops_a_result, "drop a result"),
-        (splits_what_it_reads_again, "read elsewhere"),
     ],
 )
 def test_wiring_look_alikes(forward, reason):
@@ -81,14 +77,24 @@ def test_wiring_look_alikes(forward, reason):
         lambda self, x: x + self.a(self.relu(x)),
         lambda self, x: torch.cat([x, self.a(self.relu(x))], 1),
         lambda self, x: self.relu(self.a(x) + x),
+        lambda self, x: self.a(x) if self.training else self.b(x),
+        overwrites_its_input,
+        drops_a_result,
+        splits_what_it_reads_again,
     ],
 )
-def test_in_place_activations_keep_their_effect(forward):
-    block, (first, second) = wired(forward), torch.randn(2, 4, 5, 6).repeat(2, 1, 1, 1, 1)
+@pytest.mark.parametrize("training", [False, True])
+def test_unusual_wiring_is_fused_and_keeps_its_effects(forward, training):
+    plain = wired(forward).train(training)
+    fast = agrikern.accelerate(copy.deepcopy(plain))
+    first, second = torch.randn(2, 4, 5, 6).repeat(2, 1, 1, 1, 1)
     with torch.no_grad():
-        expected = block(first)
-        assert error(agrikern.accelerate(block)(second), expected) < 1e-5
-    assert torch.equal(first, second)
+        assert (
+            error((fast(second), list(fast.buffers())), (plain(first), list(plain.buffers())))
+            < 1e-5
+        )
+    assert error(second, first) < 1e-5
+    assert "" in agrikern.explain(fast).accelerated
 
 
 class Clipped(host.Boxes):
@@ -114,7 +120,7 @@ class OtherwiseWhenLarge(host.Boxes):
     ],
 )
 def test_head_look_alikes(cls, reason):
-    assert reason in agrikern.explain(agrikern.accelerate(cls([4, 8]))).skipped[""]
+    assert reason in agrikern.explain(agrikern.accelerate(cls([4, 8]).eval())).skipped[""]
 
 
 def test_class_level_setting_changed_after_the_proof(model, image, monkeypatch):
@@ -130,8 +136,8 @@ def test_edited_layer_loop(image):
             return self.model[4](self.model[1](self.model[0](x)))
 
     model = agrikern.accelerate(Fork())
-    assert "does not follow" in agrikern.explain(model).skipped[""]
-    assert model(image).shape == (2, 24, 5, 7)
+    assert agrikern.explain(model).programs[""].count("conv(") == 3
+    assert error(model(image), agrikern.restore(model)(image)) < 1e-5
 
 
 def test_decorator_added_around_a_wrapped_forward_still_runs():

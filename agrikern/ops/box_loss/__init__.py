@@ -23,16 +23,14 @@ def siou_loss(pred: Tensor, target: Tensor, reduction: str = "none") -> Tensor:
     return box_loss(pred, target, "siou", reduction)
 
 
-def _measurable(boxes: Tensor, given_as: torch.dtype) -> Tensor:
-    """Gives an fp16 box of no size the least normal height.
+def _without_points(boxes: Tensor, others: Tensor) -> Tensor:
+    """Gives a box of no size fp16's least normal height, unless its partner has no size either.
 
-    The slope of a box's aspect grows as 1 / size, which would pass fp16's range.
+    The slope of CIoU's aspect term grows as 1 / size, which would pass fp16's range.
     """
-    if given_as is not torch.float16:
-        return boxes
     least = torch.finfo(torch.float16).smallest_normal
-    sizes = (boxes[:, 2:] - boxes[:, :2]).detach()
-    is_point = (sizes.abs() < least).all(1, keepdim=True)
+    sizes, other_sizes = ((x[:, 2:] - x[:, :2]).detach() for x in (boxes, others))
+    is_point = (sizes.abs() < least).all(1, keepdim=True) & (other_sizes != 0).any(1, keepdim=True)
     return boxes + F.pad((least - sizes[:, 1:]) * is_point, (3, 0))
 
 
@@ -45,8 +43,12 @@ def box_loss(pred: Tensor, target: Tensor, kind: str, reduction: str = "none") -
             raise ValueError(f"pred must have shape (n, 4), got {tuple(pred.shape)}")
         check_tensor("target", target, pred.shape, pred.device, FLOATING)
     dtype = torch.promote_types(pred.dtype, target.dtype)
-    boxes = _measurable(widened(pred.to(dtype)), pred.dtype)
-    others = _measurable(widened(target.to(dtype)), target.dtype)
+    boxes = widened(pred.to(dtype))
+    others = widened(target.to(dtype))
+    if kind == "ciou" and pred.dtype is torch.float16:
+        boxes = _without_points(boxes, others)
+    if kind == "ciou" and target.dtype is torch.float16 and needs_graph(target):
+        others = _without_points(others, boxes)
     if not needs_reference(pred, target):
         kernels = OP.kernels(boxes)
     if kernels is None:

@@ -147,6 +147,10 @@ class ConvArguments(Operation):
             concat_with_input=self.concat_with_input,
         )
 
+    def blank(self) -> "ConvArguments":
+        """Its settings alone, for a plan to keep."""
+        return self.with_operands(*[None if x is None else ... for x in self.operands()])
+
     def keeps_channels_last(self) -> bool:
         maps = (source.tensor for source in self.sources)
         return is_channels_last(self.filter.weight) or all(map(is_channels_last, maps))

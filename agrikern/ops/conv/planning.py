@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from agrikern.ops.activation import IDENTITY
 from agrikern.ops.conv import phases, reference
 from agrikern.ops.conv.arguments import FIRST_MAP, RESIDUAL, ConvArguments, Filter, Source
 from agrikern.ops.conv.dense import pack_filter, plan_dense
+from agrikern.ops.conv.two_passes import has_second_pass
 from agrikern.ops.depthwise import plan_depthwise
+from agrikern.ops.norm import with_operands
 from agrikern.ops.norm_act import NormAct, adding_afterwards, fits
 from agrikern.ops.operation import Run
-from agrikern.runtime.backend import needs_graph
+from agrikern.runtime.backend import needs_graph, side_for
 from agrikern.runtime.maps import MapSpec, matmul_dtypes
 
 
@@ -84,7 +86,7 @@ def _after_joining(call: ConvArguments) -> Run | None:
     run = plan_conv(replace(call, sources=[Source(sample)], recipes=()))
     if run is None:
         return None
-    template = call.with_operands(*[None if x is None else ... for x in call.operands()])
+    template = call.blank()
     dtype = sample.dtype
 
     def join_and_run(*operands: Any) -> Any:
@@ -95,24 +97,29 @@ def _after_joining(call: ConvArguments) -> Run | None:
     return join_and_run
 
 
+def _with_pytorch(settings: ConvArguments, *operands: Any) -> Tensor:
+    return reference.conv_bn_act(settings.with_operands(*operands))
+
+
 def _on_the_coarse_map(call: ConvArguments) -> Run | None:
     x = call.sources[0].tensor
+    if side_for(x) == "reference":
+        return None
     stacked = call.filter.phases or Filter(phases.phase_weight(call.filter.weight))
-    convolve = plan_dense(
-        ConvArguments(
-            sources=[Source(x)],
-            filter=stacked,
-            bias=None if call.bias is None else call.bias.repeat(4),
-            geometry=phases.phase_geometry(call.filter.weight),
-            recipes=call.recipes,
-        )
+    coarse = ConvArguments(
+        sources=[Source(x)],
+        filter=stacked,
+        bias=None if call.bias is None else call.bias.repeat(4),
+        geometry=phases.phase_geometry(call.filter.weight),
+        recipes=call.recipes,
     )
+    convolve = plan_dense(coarse) or partial(_with_pytorch, coarse.blank())
     z = _sample(x, call.result_shape, x, call.filter.weight, call.bias)
     tail = NormAct(z, call.norm, call.activation, call.residual, offers_recipe=call.offers_recipe)
-    is_finished = call.norm is None and call.activation == IDENTITY and call.residual is None
-    finish = None if is_finished else tail.plan()
-    if convolve is None or not (finish or is_finished):
-        return None
+    finish = None
+    if has_second_pass(call):
+        settings = with_operands(call.norm, None, None, None, None, None)
+        finish = tail.plan() or NormAct(torch.empty(0), settings, call.activation).reference
     snapshot = call.filter.phases
 
     def run(weight: Tensor, bias: Any, residual: Any, gate: None, *rest: Any) -> Any:

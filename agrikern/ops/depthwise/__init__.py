@@ -9,9 +9,9 @@ from torch import Tensor
 
 from agrikern.ops import norm_act
 from agrikern.ops.activation import Activation
-from agrikern.ops.conv import reference
 from agrikern.ops.conv.arguments import ConvArguments, Filter, Geometry, Source
 from agrikern.ops.conv.one_pass import plan_in_one_pass, with_converted_operands
+from agrikern.ops.conv.reference import conv_bn_act
 from agrikern.ops.conv.two_passes import BoundConv, has_second_pass, plan_in_two_passes
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, nchw_fallback_reason
@@ -65,7 +65,7 @@ def depthwise_bn_act(
 @dataclass
 class _Depthwise(ConvArguments):
     def reference(self, *operands: Any) -> Tensor:
-        return reference.conv_bn_act(self.with_operands(*operands))
+        return conv_bn_act(self.with_operands(*operands))
 
     def plan(self) -> Run | None:
         return plan_depthwise(self)
