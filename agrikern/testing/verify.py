@@ -80,7 +80,7 @@ class Outcome:
 
 
 def plan(cases: Sequence[Case], on: Sequence[Target]) -> list[Check]:
-    checks = []
+    checks: list[Check] = []
     for case in cases:
         modes: list[Mode] = ["inference"]
         if case.trainable:
@@ -92,9 +92,9 @@ def plan(cases: Sequence[Case], on: Sequence[Target]) -> list[Check]:
 
 
 def _is_affordable(check: Check) -> bool:
-    """PyTorch's bf16 convs crawl on most CPUs, above all backward. Layers are checked anyway."""
+    """PyTorch's bf16 convs crawl on most CPUs, where only ops and layers are checked in bf16."""
     if is_model(check.case) and check.target.side == "cpu" and check.dtype is torch.bfloat16:
-        return check.mode == "inference" and _has_native_bfloat16()
+        return _has_native_bfloat16()
     return True
 
 

@@ -15,12 +15,22 @@ from agrikern.testing.catalog import is_model, select
 
 TARGETS = verify.targets()
 BEST_CPU = [target for target in TARGETS if target.side == "cpu"][-1:]
+
+
+def is_in_suite(check):
+    """The slowest bf16 checks add no kernel to the others, and are left to `agrikern verify`."""
+    if check.target.side == "gpu":
+        return not is_model(check.case)
+    if is_model(check.case):
+        is_cheap = check.dtype is torch.float32 or check.case.name == "model/yolov5s"
+        return is_cheap and check.target in BEST_CPU
+    is_slow = "layer/evc" in check.case.name and check.dtype is torch.bfloat16
+    return not is_slow or check.target in BEST_CPU
+
+
 CHECKS = [
     pytest.param(check, id=f"{check.case.name}-{check.variant}")
-    for case in select()
-    for check in verify.plan([case], BEST_CPU if is_model(case) else TARGETS)
-    # The two largest models add no kind of block that the layers and the others lack.
-    if check.dtype is torch.float32 or case.name not in ("model/yolov7", "model/yolov7-wheat")
+    for check in filter(is_in_suite, verify.plan(select(), TARGETS))
 ]
 
 
