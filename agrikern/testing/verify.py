@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from agrikern.ops.dispatch import GPU_DTYPES, record_choices
 from agrikern.parity import rule
-from agrikern.parity.case import Case
+from agrikern.parity.case import Call, Case
 from agrikern.parity.runs import Mode, Setting
 from agrikern.parity.verdict import Status, Verdict
 from agrikern.runtime import backend, native
@@ -21,6 +22,9 @@ from agrikern.testing.catalog import is_model
 from agrikern.testing.models import check_model
 
 CPU_INFO = Path("/proc/cpuinfo")
+# On maps of their size, batch statistics cancel some gradients of C3Ghost and SAC so nearly that
+# bf16 cannot decide them. The cases of those layers are small enough that it can.
+NO_BFLOAT16_TRAINING = ("model/yolov5s-obstacle", "model/yolov7-wheat")
 
 
 @dataclass(frozen=True)
@@ -87,15 +91,16 @@ def plan(cases: Sequence[Case], on: Sequence[Target]) -> list[Check]:
             modes += ["training"] if is_model(case) else ["eval", "training"]
         for target in on:
             every = [Check(case, target, dtype, mode) for dtype in target.dtypes for mode in modes]
-            checks += filter(_is_affordable, every)
+            checks += filter(_is_planned, every)
     return checks
 
 
-def _is_affordable(check: Check) -> bool:
-    """PyTorch's bf16 convs crawl on most CPUs, where only ops and layers are checked in bf16."""
-    if is_model(check.case) and check.target.side == "cpu" and check.dtype is torch.bfloat16:
-        return _has_native_bfloat16()
-    return True
+def _is_planned(check: Check) -> bool:
+    if not is_model(check.case) or check.dtype is not torch.bfloat16:
+        return True
+    if check.mode == "training" and check.case.name in NO_BFLOAT16_TRAINING:
+        return False
+    return check.target.side == "gpu" or _has_native_bfloat16()  # or PyTorch's convs crawl
 
 
 def _has_native_bfloat16() -> bool:
@@ -113,7 +118,18 @@ def _verdict(check: Check) -> Verdict:
         return check_model(*check.case.build(), setting)
     if check.target.first_call_only:
         return _checker(check.case, setting).check(calls=1)
-    return _checker(check.case, setting).check(freeze=freeze)
+    return _checker(check.case, setting).check(freeze=_frozen_apart)
+
+
+def _frozen_apart(module: nn.Module) -> nn.Module:
+    """Its choices go to a log of their own, lest they hide that the live module ran no kernel."""
+
+    def call(self: Any, *inputs: Any) -> Any:
+        with record_choices():
+            return self.frozen(*inputs)
+
+    with record_choices():
+        return Call(call, frozen=freeze(module))
 
 
 def run(check: Check) -> Outcome:

@@ -1,11 +1,13 @@
 """Every declared case passes on every backend here, and a wrong kernel does not."""
 
 import json
+import sys
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from agrikern import layers, restore
 from agrikern.ops import simam
 from agrikern.ops.conv import cpu as conv_cpu
 from agrikern.ops.norm_act import cpu as norm_cpu
@@ -82,9 +84,10 @@ def test_kernel_that_raises_fails(monkeypatch):
     assert outcome_of("op/conv/dilated", "inference").detail.startswith("ZeroDivisionError")
 
 
-def test_layer_that_runs_no_kernel_fails(monkeypatch):
-    monkeypatch.setattr("agrikern.layers.fusion.wrapper.can_fuse", lambda _: False)
-    assert outcome_of("layer/bottleneck", "inference").detail == "no kernel ran"
+def test_layer_that_runs_no_kernel_until_it_is_frozen_fails():
+    case = Case("layer/plain", lambda: restore(layers.Bottleneck(16, 16)), [(2, 16, 7, 9)])
+    check = verify.Check(case, BEST_CPU[0], torch.float32, "inference")
+    assert verify.run(check).detail == "no kernel ran"
 
 
 def test_inconclusive_check_is_not_reported_as_passed(command, tmp_path, monkeypatch):
@@ -92,7 +95,7 @@ def test_inconclusive_check_is_not_reported_as_passed(command, tmp_path, monkeyp
         return simam((x + 100) - 100)
 
     case = Case("op/cancelling", lambda: Call(cancelling), [(2, 8, 6, 6)])
-    monkeypatch.setattr("agrikern.cli.verify.select", lambda _: [case])
+    monkeypatch.setattr(sys.modules["agrikern.cli.verify"], "select", lambda _: [case])
     status, out, _ = command("verify --target baseline --json r.json --junit r.xml")
     assert status == 1
     assert "INCONCLUSIVE op/cancelling [baseline-bfloat16-inference]" in out
