@@ -1,9 +1,17 @@
-"""Fused CPU and GPU kernels for the blocks of agricultural YOLO detectors."""
+"""Fused CPU and GPU kernels for the blocks of agricultural YOLO detectors.
 
-from agrikern import detect, layers, models, ops, testing
-from agrikern.models import load
-from agrikern.runtime.backend import use_backend
-from agrikern.swap import accelerate, explain, freeze, restore
+Names are imported at first use. PyTorch reads variables such as OMP_NUM_THREADS when it is
+imported, so `agrikern run` must be able to start a script before that.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agrikern import detect, layers, models, ops, testing
+    from agrikern.models import load
+    from agrikern.runtime.backend import use_backend
+    from agrikern.swap import accelerate, explain, freeze, restore
 
 __all__ = [
     "accelerate",
@@ -18,3 +26,26 @@ __all__ = [
     "testing",
     "use_backend",
 ]
+
+_PACKAGES = ("detect", "layers", "models", "ops", "parity", "runtime", "swap", "testing")
+_FUNCTIONS = {
+    "accelerate": "swap",
+    "explain": "swap",
+    "freeze": "swap",
+    "load": "models",
+    "restore": "swap",
+    "use_backend": "runtime.backend",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"agrikern.{name}")
+    if name in _FUNCTIONS:
+        globals()[name] = getattr(import_module(f"agrikern.{_FUNCTIONS[name]}"), name)
+        return globals()[name]
+    raise AttributeError(f"module 'agrikern' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,35 @@
+"""All the commands, and how their errors are shown."""
+
+import sys
+
+import typer
+
+from agrikern.cli.bench import bench
+from agrikern.cli.info import info
+from agrikern.cli.output import say
+from agrikern.cli.predict import predict
+from agrikern.cli.prepare import prepare
+from agrikern.cli.run import run
+from agrikern.cli.train import train
+from agrikern.cli.val import val
+from agrikern.cli.verify import verify
+from agrikern.runtime.backend import KernelError
+
+app = typer.Typer(
+    help="Fused kernels for agricultural YOLO detectors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (info, verify, bench, train, val, predict, prepare):
+    app.command()(command)
+# Everything after the script's name is the script's own.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+
+
+def run_command() -> None:
+    try:
+        app(prog_name="agrikern")
+    except (ValueError, OSError, KernelError) as error:
+        say(f"agrikern: {error}", error=True)
+        sys.exit(2)
