@@ -33,7 +33,10 @@ class NinjaBuild(build_ext):
         with (folder / "build.ninja").open("w") as file:
             self.write_rules(ninja.Writer(file))
         if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=False).returncode:
-            self.warn("the CPU kernels were not built; agrikern will run plain PyTorch on the CPU")
+            self.warn(
+                "the CPU kernels were not built, so agrikern will run plain PyTorch on the CPU. "
+                "They need a C++17 compiler and Python's headers (on Debian, g++ and python3-dev)"
+            )
 
     def write_rules(self, writer):
         compiler = os.environ.get("CXX", "c++")
