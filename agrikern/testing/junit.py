@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 from agrikern.testing.verify import Outcome
 
 TAGS = {"failed": "failure", "skipped": "skipped"}
-NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
+# What XML 1.0 cannot hold. Surrogates stand for the bytes of a file name that is not UTF-8.
+NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def write_junit(outcomes: Sequence[Outcome], path: Path) -> None:
@@ -29,7 +30,7 @@ def write_junit(outcomes: Sequence[Outcome], path: Path) -> None:
         }
         case = ElementTree.SubElement(suite, "testcase", names)
         if outcome.status in TAGS:
-            ElementTree.SubElement(
-                case, TAGS[outcome.status], message=NOT_XML.sub(" ", outcome.detail)
-            )
-    ElementTree.ElementTree(suite).write(path, encoding="utf-8", xml_declaration=True)
+            ElementTree.SubElement(case, TAGS[outcome.status], message=outcome.detail)
+    text = ElementTree.tostring(suite, encoding="unicode")
+    text = NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)
+    path.write_text(f"<?xml version='1.0' encoding='utf-8'?>\n{text}", encoding="utf-8")
