@@ -44,6 +44,11 @@ def letterbox(photo: Tensor, size: int = 640, stride: int | None = 32) -> tuple[
             else type(photo).__name__
         )
         raise ValueError(f"photo must be a uint8 tensor of shape [C, H, W], got {got}")
+    if photo.shape[0] > max(photo.shape[2], 4):  # more channels than RGBA has, and than columns
+        raise ValueError(
+            f"photo must have the shape [C, H, W], got {tuple(photo.shape)}. "
+            "If that is [H, W, C], pass photo.permute(2, 0, 1)"
+        )
     if size < 1 or (stride is not None and stride < 1):
         raise ValueError(f"size and stride must be positive, got {size} and {stride}")
     height, width = photo.shape[1:]

@@ -1,12 +1,14 @@
 """Non-maximum suppression, in plain PyTorch on any device. It never gives up on an image."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 MAX_CANDIDATES = 30_000  # per image, best first, as in the hosts
 BLOCK = 512  # candidates compared at once: the IoU matrix stays in L2
+ROUNDING = 0.01  # how far a quantised or approximate sigmoid may pass 0 and 1
 
 
 def box_iou(a: Tensor, b: Tensor) -> Tensor:
@@ -39,6 +41,38 @@ def _suppress(found: Tensor, threshold: float, agnostic: bool, limit: int) -> Te
     return kept[:limit]
 
 
+def _other_format(sign: str) -> ValueError:
+    return ValueError(
+        "prediction must hold YOLOv5's or YOLOv7's decoded rows of (x, y, width, height, "
+        f"objectness, class probabilities), but {sign}. For an ultralytics model, use its own NMS"
+    )
+
+
+def _rows_of(prediction: Any) -> Tensor:
+    rows, *rest = (
+        prediction if isinstance(prediction, tuple | list) and prediction else [prediction]
+    )
+    if not isinstance(rows, Tensor) or rows.ndim != 3 or rows.shape[2] < 6:
+        got = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+        raise ValueError(f"prediction must be [batch, rows, 5 + classes] from eval mode, got {got}")
+    if any(isinstance(part, dict | Tensor) for part in rest):
+        raise _other_format("it comes with the outputs of another kind of head")
+    _check_probabilities(rows[..., 4], "an objectness")
+    # End-to-end heads give (x1, y1, x2, y2, score, class). No sigmoid is 0 at a detection.
+    if rows.shape[2] == 6:
+        last = rows[..., 5]
+        if last.equal(last.round()) and (rows[..., 4][last == 0] > 0).any():
+            raise _other_format("its last column holds class numbers")
+    return rows
+
+
+def _check_probabilities(values: Tensor, name: str) -> None:
+    """NaN passes: a model that has not settled may give it, and it passes no threshold."""
+    outside = values[(values < -ROUNDING) | (values > 1 + ROUNDING)]
+    if len(outside):
+        raise _other_format(f"it has {name} of {outside[0].item():g}")
+
+
 @torch.no_grad()
 def non_max_suppression(
     prediction: Tensor | tuple[Tensor, list[Tensor]],
@@ -53,10 +87,7 @@ def non_max_suppression(
 
     A row is (x1, y1, x2, y2, score, class), and a score is objectness × class probability.
     """
-    rows = prediction[0] if isinstance(prediction, tuple | list) else prediction
-    if not isinstance(rows, Tensor) or rows.ndim != 3 or rows.shape[2] < 6:
-        got = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
-        raise ValueError(f"prediction must be [batch, rows, 5 + classes] from eval mode, got {got}")
+    rows = _rows_of(prediction)
     for name, value in (("confidence", confidence), ("iou", iou)):
         if not 0 <= value <= 1:
             raise ValueError(f"{name} must be between 0 and 1, got {value}")
@@ -66,6 +97,7 @@ def non_max_suppression(
     results = []
     for image in rows:
         image = image[image[:, 4] > confidence].float()
+        _check_probabilities(image[:, 5:], "a class probability")
         scores = image[:, 5:] * image[:, 4:5]
         if multi_label:
             row, label = (scores > confidence).nonzero().T

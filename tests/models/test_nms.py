@@ -65,3 +65,40 @@ def test_letterbox_and_back(stride, shape, top):
     assert image[0, top - 1 : top + 1, 0].tolist() == pytest.approx([114 / 255, 1])
     boxes = placement.to_photo(torch.tensor([[-5.0, top + 16, 160, 999, 0.5]]))
     assert boxes[0].tolist() == pytest.approx([0, 30, 300, 200, 0.5])
+
+
+@pytest.mark.parametrize("shape", [(480, 640, 3), (480, 640, 1), (20, 30, 4), (64, 48, 10)])
+def test_letterbox_refuses_channels_last(shape):
+    photo = torch.zeros(shape, dtype=torch.uint8)
+    with pytest.raises(ValueError, match=r"photo\.permute\(2, 0, 1\)"):
+        letterbox(photo)
+    assert len(letterbox(photo.permute(2, 0, 1), 64)[0]) == shape[2]
+
+
+def end_to_end(*classes):
+    return torch.tensor([[[10, 10, 50, 50, 0.9, label] for label in classes]])
+
+
+@pytest.mark.parametrize(
+    ("prediction", "sign"),
+    [
+        (
+            torch.cat((torch.full((1, 4, 84), 240.0), torch.zeros(1, 80, 84)), 1),
+            "objectness of 240",
+        ),
+        (end_to_end(0, 0), "class numbers"),
+        (end_to_end(7), "class probability of 7"),
+        ((end_to_end(1), {"one2one": []}), "another kind of head"),
+        (torch.tensor([[[9, 9, 4, 4, -3.0, 0.5]]]), "objectness of -3"),
+        (torch.tensor([[[9, 9, 4, 4, 0.9, 0.5, -0.7, 0.2]]]), "class probability of -0.7"),
+    ],
+    ids=["anchor-free", "end-to-end", "class 7", "with a dict", "logits", "mask coefficients"],
+)
+def test_other_formats_are_refused(prediction, sign):
+    with pytest.raises(ValueError, match=f"prediction must hold .* {sign}"):
+        non_max_suppression(prediction)
+
+
+def test_saturated_and_unsettled_rows_pass():
+    rows = torch.tensor([[[9, 9, 4, 4, 1, 1], [0, 0, 0, 0, 0, 0], [9, 9, 4, 4, torch.nan, 1]]])
+    assert non_max_suppression(rows)[0].tolist() == [[7, 7, 11, 11, 1, 0]]
