@@ -76,7 +76,12 @@ class Schedule:
     def _accumulation(self, warmth: float) -> int:
         return max(round(1 + warmth * (NOMINAL_BATCH / self.settings.batch_size - 1)), 1)
 
-    def rate(self, epoch: int) -> float:
+    @property
+    def current_rate(self) -> float:
+        """Of the weights, at the last batch. Biases have another during the warm-up."""
+        return next(g["lr"] for g in self.optimizer.param_groups if g["name"] == "decayed")
+
+    def _scheduled_rate(self, epoch: int) -> float:
         done = epoch / self.settings.epochs
         done = (1 - math.cos(math.pi * done)) / 2 if self.settings.schedule == "cosine" else done
         return self.settings.learning_rate * (1 - done * (1 - FINAL_RATE))
@@ -88,7 +93,7 @@ class Schedule:
         )
         for group in self.optimizer.param_groups:
             start = WARM_BIAS_RATE if group["name"] == "bias" else 0.0
-            group["lr"] = start + warmth * (self.rate(epoch) - start)
+            group["lr"] = start + warmth * (self._scheduled_rate(epoch) - start)
             group["momentum"] = WARM_MOMENTUM + warmth * (MOMENTUM - WARM_MOMENTUM)
         return self._accumulation(warmth)
 

@@ -10,14 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from agrikern.models.storage import write_atomically
+from agrikern.models.storage import saved_at, write_atomically
 
 LAST, BEST = "last.safetensors", "best.safetensors"
 
 
+def _named(folder: Path) -> Path:
+    return folder if folder.name not in ("", "..") else folder.resolve()
+
+
 def new_folder(wanted: Path) -> Path:
     """`wanted` itself, or else the first of `wanted-2`, `wanted-3`, ... that is free."""
-    wanted = wanted if wanted.name not in ("", "..") else wanted.resolve()
+    wanted = _named(wanted)
     wanted.parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
@@ -36,12 +40,14 @@ def new_folder(wanted: Path) -> Path:
 
 
 def runs_at(wanted: Path) -> list[Path]:
-    """The runs with a checkpoint that `new_folder(wanted)` has made, newest first."""
-    numbered = {}
-    for checkpoint in wanted.parent.glob(f"*/{LAST}"):
-        if match := re.fullmatch(rf"{re.escape(wanted.name)}(?:-(\d+))?", checkpoint.parent.name):
-            numbered[int(match[1] or 1)] = checkpoint.parent
-    return [numbered[number] for number in sorted(numbered, reverse=True)]
+    """The runs with a checkpoint that `new_folder(wanted)` has made, the last one saved first."""
+    wanted = _named(wanted)
+    checkpoints = [
+        checkpoint
+        for checkpoint in sorted(wanted.parent.glob(f"*/{LAST}"))
+        if re.fullmatch(rf"{re.escape(wanted.name)}(-\d+)?", checkpoint.parent.name)
+    ]
+    return [checkpoint.parent for checkpoint in sorted(checkpoints, key=saved_at, reverse=True)]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The model that a new run starts from."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -10,64 +11,78 @@ from agrikern.detect.recipe import Settings
 from agrikern.layers import Detect
 from agrikern.models import Detector, create, load
 from agrikern.models.catalog import is_checkpoint
+from agrikern.models.checkpoint import load_weights
+from agrikern.models.transfer import Transfer, transfer
+
+# Unrelated models agree in some rows by chance: a third of yolov7-tiny fits a twentieth of yolov7.
+# Related ones share a tenth of the parameters of each, or else half of the smaller one's.
+MIN_SHARE_OF_EACH = 0.1
+MIN_SHARE_OF_ONE = 0.5
 
 
-def starting_model(
-    settings: Settings, names: Sequence[str], say: Callable[[str], None]
-) -> Detector:
+class Start(NamedTuple):
+    model: Detector
+    restored_norms: list[str]  # BNs that a fused checkpoint lacked, and that need `calibrate`
+
+
+def starting_model(settings: Settings, names: Sequence[str], say: Callable[[str], None]) -> Start:
     torch.manual_seed(settings.seed)
-    source = load(settings.weights) if settings.weights else None
+    source: Detector | None
     if is_checkpoint(settings.model):
-        if source:
+        if settings.weights:
             raise ValueError("--weights goes with a model's name or YAML, not with a checkpoint")
         source = load(settings.model)
         model = Detector(source.yaml | {"nc": len(names)}, origin=settings.model)
     else:
+        source = load_weights(settings.weights) if settings.weights else None
         model = create(settings.model, len(names))
-    if not isinstance(model.model[-1], Detect) or model.in_channels != 3:
+    head = model.model[-1]
+    if not isinstance(head, Detect) or model.in_channels != 3:
         raise ValueError(
             f"{settings.model}: a model to train takes 3 channels and ends in Detect or IDetect"
         )
-    if source:
-        taken = _transfer(source, model, with_anchors=not settings.weights)
-        say(
-            f"took {taken} of {len(model.state_dict())} tensors from "
-            f"{settings.weights or settings.model}"
+    if head.nc != len(names):
+        raise ValueError(
+            f"{settings.model}: its last row fixes {head.nc} classes, and the data has "
+            f"{len(names)}; write nc there"
         )
-    if not model.model[-1].anchors.all():
+    restored_norms = []
+    if source:
+        taken = transfer(source, model)
+        _report(taken, settings, say)
+        restored_norms = taken.restored_norms
+        if not settings.weights:  # a host's autoanchor changes the buffers, and not the YAML
+            for name, anchors in head.named_buffers(recurse=False):
+                anchors.copy_(source.model[-1].get_buffer(name))
+    if not head.anchors.all():
         raise ValueError(f"{settings.model}: its anchors are a count; list their sizes in pixels")
-    if (
-        settings.image_size % (stride := int(model.stride.max()))
-        or settings.image_size < 2 * stride
-    ):
+    stride = int(model.stride.max())
+    if settings.image_size % stride or settings.image_size < 2 * stride:
         raise ValueError(
             f"the image size must be a multiple of {stride}, from {2 * stride} on, got "
             f"{settings.image_size}"
         )
-    model.names, model.image_size = dict(enumerate(names)), settings.image_size
-    return model
+    model.names = dict(enumerate(names))
+    model.image_size = settings.image_size
+    return Start(model, restored_norms)
 
 
-@torch.no_grad()
-def _transfer(source: Detector, model: Detector, with_anchors: bool) -> int:
-    """Copies what agrees in name and shape. A head for other classes keeps boxes and objectness."""
-    theirs, head, taken = source.state_dict(), f"model.{len(model.model) - 1}.", 0
-    for name, tensor in model.state_dict().items():
-        other = theirs.get(name)
-        if other is None or ("anchor" in name and not with_anchors):
-            continue
-        if name.startswith((f"{head}m.", f"{head}im.")) and source.nc != model.nc:
-            count = model.model[-1].na
-            if other.numel() * (model.nc + 5) != tensor.numel() * (source.nc + 5):
-                continue
-            tensor, other = (
-                tensor.view(count, model.nc + 5, -1)[:, :5],
-                other.reshape(count, source.nc + 5, -1)[:, :5],
-            )
-        if other.shape == tensor.shape:
-            tensor.copy_(other)
-            taken += 1
-    return taken
+def _report(taken: Transfer, settings: Settings, say: Callable[[str], None]) -> None:
+    """Says what was taken, or refuses weights of which next to nothing fits."""
+    origin = settings.weights or settings.model
+    shares = taken.share, taken.share_of_source
+    if min(shares) < MIN_SHARE_OF_EACH and max(shares) < MIN_SHARE_OF_ONE:
+        raise ValueError(
+            f"{origin}: only {taken.share_of_source:.1%} of its parameters fit {settings.model}, "
+            f"and they fill {taken.share:.1%} of it. Use weights of the same family and width, or "
+            "leave out --weights"
+        )
+    say(f"took {taken.share:.1%} of the parameters from {origin}")
+    for label, rows in (("random", taken.random_rows), ("partly random", taken.partial_rows)):
+        if rows:
+            say(f"rows left {label}: {', '.join(rows)}")
+    if taken.restored_norms:
+        say(f"it is fused, so {len(taken.restored_norms)} BNs are refitted to the first batch")
 
 
 def share_without_anchor(model: Detector, samples: Sequence[Sample], image_size: int) -> float:

@@ -22,9 +22,10 @@ from agrikern.detect.photos import DataError, as_input
 from agrikern.detect.plots import plot_curves
 from agrikern.detect.ranks import Ranks
 from agrikern.detect.recipe import MAX_GRADIENT, Average, Schedule, Settings, make_loss
-from agrikern.detect.start import share_without_anchor, starting_model
+from agrikern.detect.start import Start, share_without_anchor, starting_model
 from agrikern.detect.validation import THRESHOLDS, validate
 from agrikern.models import Detector, storage
+from agrikern.models.unfolding import calibrate
 
 PLOT_SECONDS = 120  # drawing the curves takes a noticeable part of a short epoch
 
@@ -85,8 +86,8 @@ class Trainer:
         self.names, self.history = dataset.names, list[dict[str, float]]()
         if resumed and list(resumed.model.names.values()) != self.names:
             raise DataError(f"{dataset.file}: its classes have changed since the run began")
-        model = (
-            resumed.model
+        model, restored_norms = (
+            Start(resumed.model, [])
             if resumed
             else ranks.from_leader(lambda: starting_model(settings, self.names, context.say))
         )
@@ -118,6 +119,9 @@ class Trainer:
             persistent_workers=workers > 0,
             generator=torch.Generator(),
         )
+        if restored_norms:
+            images, _ = next(iter(self.loader))
+            calibrate(self.model, restored_norms, as_input(images, ranks.device))
         self.amp = on_gpu if settings.amp is None else settings.amp
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.amp and on_gpu)
         self.schedule, self.average = (
@@ -240,7 +244,7 @@ class Trainer:
             "map50": scores.mean.ap50,
             "map50_95": scores.mean.ap50_95,
             "fitness": scores.fitness,
-            "learning_rate": self.schedule.rate(epoch),
+            "learning_rate": self.schedule.current_rate,
             "seconds": time.perf_counter() - start,
         }
         if all(scores.fitness >= earlier["fitness"] for earlier in self.history):

@@ -86,6 +86,11 @@ def _cbam(channels: int, *options: int) -> nn.Module:
     return layers.CBAM(channels, channels, *options)
 
 
+def _nam(channels: int, spatial: Any = False, *_: Any) -> nn.Module:
+    """Forks write a second width or a reduction, without effect. Only `true` adds the gate."""
+    return layers.NAM(channels, spatial=spatial is True)
+
+
 def _evc(channels: int, *_: int) -> nn.Module:
     """Forks write the width twice, and then two arguments that have no effect."""
     return layers.EVCBlock(channels)
@@ -131,8 +136,8 @@ BLOCKS: dict[str, Maker] = {
     "gnconv": same_width(layers.GnConv),
     "HorBlock": same_width(layers.HorBlock),
     "C3HB": stage(layers.C3HB),
-    "NAM": same_width(layers.NAM),
-    "NAMAttention": same_width(layers.NAM),
+    "NAM": same_width(_nam),
+    "NAMAttention": same_width(_nam),
     "CNAM": conv_like(layers.CNAM),
     "SimAM": same_width(layers.SimAM),
     "EVCBlock": same_width(_evc),

@@ -5,16 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules.utils import _pair
 
 from agrikern import layers
 from agrikern.models import pickles, storage
 from agrikern.models.detector import Detector
-from agrikern.models.grammar import ACTIVATIONS, ModelError
-
-# Settings that no weight's shape reveals.
-GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "scale_factor", "mode")
+from agrikern.models.grammar import ModelError
+from agrikern.models.overrides import apply_overrides
+from agrikern.models.saved_settings import find_overrides
 
 
 def load(path: str | PathLike[str]) -> Detector:
@@ -23,10 +20,35 @@ def load(path: str | PathLike[str]) -> Detector:
     No code of the host is needed, and none in the file is run.
     """
     path = Path(path)
+    if _is_ours(path):
+        return storage.read(path).model
+    model, saved = _rebuild(path)
+    try:
+        overrides = find_overrides(model, saved)
+        apply_overrides(model, overrides)
+    except ValueError as error:
+        raise ModelError(
+            f"{path}: {error}. Load it with the code that saved it, then use agrikern.accelerate"
+        ) from None
+    if overrides:
+        model.yaml["overrides"] = model.yaml.get("overrides", {}) | overrides
+    return model.eval()
+
+
+def load_weights(path: str | PathLike[str]) -> Detector:
+    """A model to take tensors from, and not to run: a host's saved settings are not read."""
+    path = Path(path)
+    return storage.read(path).model if _is_ours(path) else _rebuild(path)[0]
+
+
+def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
-    if is_safetensors or path.suffix == ".safetensors":
-        return storage.read(path).model
+    return is_safetensors or path.suffix == ".safetensors"
+
+
+def _rebuild(path: Path) -> tuple[Detector, dict[str, Any]]:
+    """The model that the saved YAML gives, with the saved weights, and the saved modules."""
     content = pickles.read(path)
     saved: Any = (
         (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
@@ -43,9 +65,9 @@ def load(path: str | PathLike[str]) -> Detector:
         )
     with torch.random.fork_rng(devices=[]):
         model = Detector(saved.yaml, origin=str(path))
-    modules, state = dict(pickles.named_modules(saved)), pickles.state_dict(saved)
+    modules = dict(pickles.named_modules(saved))
+    state = pickles.state_dict(saved)
     _match_folding(model, modules, state)
-    _match_settings(model, modules, path)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -53,7 +75,7 @@ def load(path: str | PathLike[str]) -> Detector:
     names = vars(saved).get("names")
     if isinstance(names, list | dict):
         model.names = dict(enumerate(names)) if isinstance(names, list) else names
-    return model.eval()
+    return model, modules
 
 
 def _match_folding(model: Detector, saved: dict[str, Any], state: dict[str, Any]) -> None:
@@ -70,33 +92,7 @@ def _match_folding(model: Detector, saved: dict[str, Any], state: dict[str, Any]
             continue
         if folded:
             block.fuse()
-            for key in [key for key in state if key.startswith((f"{name}.ia.", f"{name}.im."))]:
-                del state[key]
-
-
-def _match_settings(model: Detector, saved: dict[str, Any], path: Path) -> None:
-    """Forks edit their blocks as well as their YAML, so the saved modules have the last word."""
-    for name, block in list(model.named_modules()):
-        if (other := saved.get(f"{name}.")) is None:
-            continue
-        kind, settings = type(other).__name__, vars(other)
-        if type(block) in ACTIVATIONS.values() and name.endswith(".act"):
-            if kind not in ACTIVATIONS:
-                raise ModelError(f"{path}: {name} is a {kind}; known are {', '.join(ACTIVATIONS)}")
-            activation = ACTIVATIONS[kind]()
-            for key in (
-                vars(activation).keys()
-                & settings.keys()
-                & {"negative_slope", "alpha", "approximate"}
-            ):
-                setattr(activation, key, settings[key])
-            model.set_submodule(name, activation)
-        elif isinstance(block, nn.BatchNorm2d):
-            block.eps, block.momentum = settings["eps"], settings["momentum"]
-        elif isinstance(block, nn.Conv2d | nn.MaxPool2d | nn.Upsample):
-            for key in vars(block).keys() & settings.keys() & set(GEOMETRY):
-                if _pair(settings[key]) != _pair(vars(block)[key]):
-                    raise ModelError(
-                        f"{path}: {name} has {key} {settings[key]}, "
-                        f"but its YAML gives {vars(block)[key]}"
-                    )
+            stale = f"{name}.ia.", f"{name}.im."
+            for entries in (state, saved):
+                for key in [key for key in entries if key.startswith(stale)]:
+                    del entries[key]

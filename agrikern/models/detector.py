@@ -12,6 +12,7 @@ from agrikern.layers.fusion.loop import LayerLoop
 from agrikern.models.blocks import BLOCKS, Inputs
 from agrikern.models.budget import Budget
 from agrikern.models.grammar import Description, ModelError, Row, parse_value
+from agrikern.models.overrides import apply_overrides
 from agrikern.runtime.backend import use_backend
 
 PROBE_SIZE = 256  # rows are built against an empty batch of this size, to learn their shapes
@@ -43,6 +44,7 @@ class Detector(Layer):
         self.image_size = 640  # that it was trained at
         self.model: Any = nn.Sequential()
         self.save: list[int] = []  # the rows that a later one than the next reads
+        self.input_strides: list[float] = []  # of each row's first input
 
         outputs: dict[int, Any] = {
             -1: torch.empty(0, description.in_channels, PROBE_SIZE, PROBE_SIZE)
@@ -57,6 +59,10 @@ class Detector(Layer):
         for module in self.modules():
             if type(module) is nn.BatchNorm2d:
                 module.eps, module.momentum = 1e-3, 0.03
+        try:
+            apply_overrides(self, config.get("overrides", {}))
+        except ValueError as error:
+            raise ModelError(f"{origin}: {error}") from None
 
     def _append(
         self, description: Description, row: Row, outputs: dict[int, Any], budget: Budget
@@ -72,6 +78,7 @@ class Detector(Layer):
             _set_default_activation(layer, description.activation, row.arguments)
         layer.i, layer.f = index, row.sources
         self.model.append(layer)
+        self.input_strides.append(inputs.strides[0])
         written = row.sources if isinstance(row.sources, list) else [row.sources]
         self.save = sorted(
             {*self.save, *(i for i, f in zip(rows, written, strict=True) if f != -1)}
@@ -101,6 +108,19 @@ class Detector(Layer):
         """Folds BN, RepConv's branches and the implicit layers in place, as the hosts do."""
         layers.fuse(self)
         return self
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for key in list(state_dict):
+            if key.startswith(prefix) and own_name(key) not in state_dict:
+                state_dict[own_name(key)] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def own_name(name: str) -> str:
+    """Our path for a fork's module or tensor. Its NAMAttention wraps what is our whole NAM."""
+    return name.replace(".Channel_Att.", ".")
 
 
 def _set_default_activation(layer: nn.Module, text: str, arguments: list[Any]) -> None:

@@ -22,10 +22,15 @@ class Record:
             self.__dict__.update(state)
 
 
+def _stand_in(full_name: str) -> type:
+    module, _, name = full_name.rpartition(".")
+    return type(name, (Record,), {"__module__": module})
+
+
 def read(path: Path) -> Any:
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: Any = [(type(name.rpartition(".")[2], (Record,), {}), name) for name in names]
+        stand_ins: Any = [(_stand_in(name), name) for name in names]
         with torch.serialization.safe_globals(stand_ins):
             return torch.load(path, map_location="cpu", weights_only=True)
     except (ValueError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:

@@ -15,10 +15,14 @@ import torch
 
 import agrikern
 from agrikern.detect import recipe, runs
+from agrikern.detect.photos import as_input
+from agrikern.detect.ranks import Ranks
 from agrikern.detect.start import starting_model
+from agrikern.detect.training import Context, Trainer
 from agrikern.models import ModelError, storage
+from tests.models.pickling import save_as_host
 from tests.orchard import write_dataset
-from tests.support import ROOT, kernels_run, run_python
+from tests.support import ROOT, error, kernels_run, randomized, run_python
 
 TINY = """
 nc: 1
@@ -142,6 +146,59 @@ def test_crash_at_any_write_loses_no_whole_epoch(fatal_write, line, command, tmp
     assert agrikern.load(folder / runs.BEST).names == {0: "red", 1: "yellow"}
 
 
+def test_resume_takes_the_run_that_was_saved_last(line, command, tmp_path):
+    first = tmp_path / "runs/train"
+    command(f"{line} --epochs 1 --seed 1")
+    first.rename(second := tmp_path / "runs/train-2")
+    command(f"{line} --epochs 1 --seed 2")
+    (second / runs.LAST).touch()  # as a copy to another machine may do
+    status, printed, _ = command("train --resume")
+    assert status == 0
+    assert "resuming after epoch 1 in runs/train\n" in printed
+
+
+def test_runs_without_a_saved_time_go_by_their_files(tmp_path):
+    for name, seconds in (("train", 2), ("train-2", 3), ("train-10", 1), ("training", 4)):
+        (tmp_path / name).mkdir()
+        path = shutil.copy(ROOT / "tests/detect/format-1.safetensors", tmp_path / name / runs.LAST)
+        os.utime(path, (seconds, seconds))
+    assert [run.name for run in runs.runs_at(tmp_path / "train")] == [
+        "train-2",
+        "train",
+        "train-10",
+    ]
+
+
+def test_results_log_the_rate_with_its_warm_up(line, command, tmp_path):
+    command(f"{line} --epochs 2")
+    # The epochs end at batches 1 and 3 of a warm-up of 100, and the second is halfway to 1%.
+    assert [row["learning_rate"] for row in history(tmp_path / "runs/train")] == pytest.approx(
+        [0.01 * 0.01, 0.03 * 0.01 * 0.505]
+    )
+
+
+def test_fused_and_edited_checkpoint_trains_from_its_own_function(line, data, command, tmp_path):
+    source = randomized(agrikern.models.create(tmp_path / "tiny.yaml", 2)).eval()
+    source.model[0].act = torch.nn.LeakyReLU(0.3)
+    source.model[3].m[0].add = False
+    source.model[-1].anchors *= 1.5
+    path = save_as_host(source.fuse(), tmp_path / "fork.pt")
+    settings = recipe.Settings(str(path), str(data), image_size=64, batch_size=8)
+    trainer = Trainer(settings, Context(Ranks(torch.device("cpu")), workers=0))
+    images = as_input(next(iter(trainer.loader))[0], torch.device("cpu"))
+    rows, logits = source(images)
+    assert error(trainer.model.eval()(images)[0], rows) < 1e-4
+    assert error(trainer.model.train()(images), logits) < 1e-4
+
+    status, printed, _ = command(f"train {path} --data {data} --image-size 64 --epochs 1")
+    assert status == 0
+    assert "took 100.0% of the parameters" in printed
+    for name in (runs.BEST, runs.LAST):
+        trained = agrikern.load(tmp_path / "runs/train" / name)
+        assert trained.model[0].act.negative_slope == 0.3
+        assert not trained.model[3].m[0].add
+
+
 def test_two_ranks_train_as_one(line, command, tmp_path):
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     printed = run_python(
@@ -177,22 +234,20 @@ def test_every_parameter_is_in_one_group_and_gets_a_gradient(name):
 def test_starts_from_a_checkpoint_with_other_classes(tmp_path):
     source = agrikern.models.create("yolov7-tiny", 5)
     storage.write(path := tmp_path / "old.safetensors", storage.Stored(source, None, {}))
-    model = starting_model(recipe.Settings(str(path), "", seed=1), ["a", "b"], print)
+    model = starting_model(recipe.Settings(str(path), "", seed=1), ["a", "b"], print).model
     assert torch.equal(model.model[3].conv.weight, source.model[3].conv.weight)
     heads = [m.model[-1].m[1].weight.view(3, m.nc + 5, -1) for m in (model, source)]
     assert torch.equal(heads[0][:, :5], heads[1][:, :5])
     assert not torch.equal(heads[0][:, 5:], heads[1][:, 5:7])
 
 
-def test_unusable_checkpoints(tmp_path, monkeypatch):
+def test_unusable_checkpoints(tmp_path):
     stored, path = (
         storage.Stored(agrikern.models.create("yolov5n"), None, {}),
         tmp_path / "a.safetensors",
     )
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", 2)
-        storage.write(path, stored)
-    with pytest.raises(ModelError, match=r"a\.safetensors: has format version 2"):
+    safetensors.torch.save_file({}, path, {"agrikern": '{"version": 3}'})
+    with pytest.raises(ModelError, match=r"a\.safetensors: has format version 3"):
         agrikern.load(path)
     storage.write(path, stored)
     for content in (path.read_bytes()[:-9], b"", safetensors.torch.save({"x": torch.ones(1)})):

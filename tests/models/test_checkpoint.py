@@ -1,6 +1,4 @@
-import copy
-import sys
-from types import ModuleType
+from functools import partial
 
 import pytest
 import torch
@@ -8,26 +6,13 @@ from torch import nn
 
 import agrikern
 from agrikern.models import ModelError, create
+from tests.models.pickling import save_as_host
 from tests.support import error, randomized
 
 
 @pytest.fixture
 def save(tmp_path):
-    """Pickles whole modules under the class paths of a host that is not installed."""
-
-    def save(model, wrap=lambda model: {"model": model, "ema": None}):
-        model, host = copy.deepcopy(model), ModuleType("absent_host")
-        for module in model.modules():
-            if type(module).__module__.startswith("agrikern"):
-                name = type(module).__name__
-                vars(host).setdefault(name, type(name, (nn.Module,), {"__module__": host.__name__}))
-                module.__class__ = vars(host)[name]
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(sys.modules, host.__name__, host)
-            torch.save(wrap(model), tmp_path / "best.pt")
-        return tmp_path / "best.pt"
-
-    return save
+    return partial(save_as_host, path=tmp_path / "best.pt")
 
 
 @pytest.fixture
@@ -51,8 +36,10 @@ def test_half_precision_modules(save, model, fused):
 
 
 def test_prefers_the_ema_and_takes_a_bare_module(save, model):
-    assert_same(agrikern.load(save(model, lambda m: {"model": nn.Identity(), "ema": m})), model)
-    assert_same(agrikern.load(save(model, lambda m: m)), model)
+    assert_same(
+        agrikern.load(save(model, wrap=lambda m: {"model": nn.Identity(), "ema": m})), model
+    )
+    assert_same(agrikern.load(save(model, wrap=lambda m: m)), model)
 
 
 def test_saved_modules_outrank_the_yaml(save, model):
@@ -72,7 +59,7 @@ def test_runs_no_code(save, model, tmp_path):
         def __reduce__(self):
             return torch.save, (1, str(tmp_path / "ran"))
 
-    assert_same(agrikern.load(save(model, lambda m: {"model": m, "opt": Writes()})), model)
+    assert_same(agrikern.load(save(model, wrap=lambda m: {"model": m, "opt": Writes()})), model)
     assert not (tmp_path / "ran").exists()
 
 
