@@ -9,7 +9,7 @@ import typer
 from agrikern.cli.options import Device, Out, need_detect_extra
 from agrikern.cli.output import progress, say
 from agrikern.detect import runs
-from agrikern.detect.ranks import joined
+from agrikern.detect.ranks import Ranks, joined
 from agrikern.detect.recipe import Settings
 from agrikern.models import NAMES, storage
 
@@ -33,7 +33,7 @@ def train(
     ] = None,
     data: Annotated[Path | None, _option("The data.yaml.", exists=True, dir_okay=False)] = None,
     weights: Annotated[
-        Path | None, _option("A checkpoint to take the matching tensors from.", exists=True)
+        Path | None, _option("A checkpoint to start the matching rows from.", exists=True)
     ] = None,
     epochs: Annotated[int | None, _option("", Settings.epochs, min=1)] = None,
     image_size: Annotated[int | None, _option("", Settings.image_size, min=32, max=8192)] = None,
@@ -68,39 +68,41 @@ def train(
         given[key] = given[key] if given[key] in NAMES else str(Path(given[key]).absolute())
     need_detect_extra()
     from agrikern.detect.inference import pick_device
-    from agrikern.detect.training import Context, Trainer
 
     with joined(pick_device(device)) as ranks:
-        context = (
-            Context(ranks, workers, say, progress)
-            if ranks.leads
-            else Context(ranks, workers, lambda _: None)
+        _train(given, ranks, workers=workers, out=out, resume=resume)
+
+
+def _train(
+    given: dict[str, Any], ranks: Ranks, workers: int | None, out: Path, resume: bool
+) -> None:
+    """The trainer holds the process group, and is released here, before the group is destroyed."""
+    from agrikern.detect.training import Context, Trainer
+
+    context = (
+        Context(ranks, workers, say, progress)
+        if ranks.leads
+        else Context(ranks, workers, lambda _: None)
+    )
+    folder, stored = ranks.from_leader(lambda: _find_run(given, out) if resume else (None, None))
+    if not stored and not {"model", "data"} <= given.keys():
+        raise ValueError(
+            f"found no run to resume at {out}" if resume else "train needs a model and --data"
         )
-        folder, stored = ranks.from_leader(
-            lambda: _find_run(given, out) if resume else (None, None)
+    trainer = Trainer(
+        Settings(**(stored.training["settings"] if stored else given)), context, stored
+    )
+    folder = folder or ranks.from_leader(lambda: runs.new_folder(out))
+    action = f"resuming after epoch {len(trainer.history)}" if stored else "training"
+    context.say(f"{action} in {folder}")
+    with runs.exclusive(folder) if ranks.leads else nullcontext():
+        trainer.run(folder)
+    if ranks.leads:
+        best = max(reversed(trainer.history), key=lambda row: row["fitness"])
+        say(
+            f"best: epoch {best['epoch']}, mAP@0.5 {best['map50']:.3f}, "
+            f"mAP@0.5:0.95 {best['map50_95']:.3f}, in {folder / runs.BEST}"
         )
-        if not stored and not {"model", "data"} <= given.keys():
-            raise ValueError(
-                f"found no run to resume at {out}" if resume else "train needs a model and --data"
-            )
-        trainer = Trainer(
-            Settings(**(stored.training["settings"] if stored else given)), context, stored
-        )
-        folder = folder or ranks.from_leader(lambda: runs.new_folder(out))
-        context.say(
-            f"{f'resuming after epoch {len(trainer.history)}' if stored else 'training'} in "
-            f"{folder}"
-        )
-        with runs.exclusive(folder) if ranks.leads else nullcontext():
-            trainer.run(folder)
-        if ranks.leads:
-            best = max(reversed(trainer.history), key=lambda row: row["fitness"])
-            say(
-                "best: epoch {epoch}, mAP@0.5 {map50:.3f}, mAP@0.5:0.95 {map50_95:.3f}".format_map(
-                    best
-                )
-                + f", in {folder / runs.BEST}"
-            )
 
 
 def _find_run(given: dict[str, Any], out: Path) -> tuple[Path | None, storage.Stored | None]:

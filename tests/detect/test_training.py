@@ -199,10 +199,23 @@ def test_fused_and_edited_checkpoint_trains_from_its_own_function(line, data, co
         assert not trained.model[3].m[0].add
 
 
+# A thread of gloo's that lives on into the interpreter's exit can abort the process.
+LEAVES_NO_THREAD = """
+from pathlib import Path
+from agrikern.cli import main
+try:
+    main()
+finally:
+    assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+"""
+
+
 def test_two_ranks_train_as_one(line, command, tmp_path):
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    (script := tmp_path / "main.py").write_text(LEAVES_NO_THREAD)
     printed = run_python(
-        *f"{launcher} -m agrikern {line} --epochs 3 --out {tmp_path}/two".split(),
+        *f"{launcher} {script} {line} --epochs 3 --out {tmp_path}/two".split(),
+        PYTHONPATH=str(ROOT),
         GLOO_SOCKET_IFNAME="lo",
     )
     command(f"{line} --epochs 3 --out one")
