@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from agrikern.parity.precision import full_precision
 from agrikern.parity.reference import Reference, errors, scales
 from agrikern.parity.runs import (
     Results,
@@ -25,6 +24,7 @@ from agrikern.parity.runs import (
 )
 from agrikern.parity.verdict import Finding, Verdict
 from agrikern.runtime.backend import use_backend
+from agrikern.runtime.parity import full_precision
 
 __all__ = ["Setting", "Verdict", "check", "errors", "float_tensors", "full_precision", "run"]
 

@@ -45,7 +45,9 @@ def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """An uninitialised channels-last map with the dtype and device of `like`."""
     batch, channels, height, width = shape or like.shape
     strides = (height * width * channels, 1, width * channels, channels)
-    x = like.new_empty_strided((batch, channels, height, width), strides)
+    x = torch.empty_strided(
+        (batch, channels, height, width), strides, dtype=like.dtype, device=like.device
+    )
     return with_huge_pages(x) if x.nbytes >= 2 * HUGE_PAGE else x
 
 

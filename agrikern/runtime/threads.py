@@ -1,8 +1,9 @@
 """Runs our own checks apart from the caller's thread-local state."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import Context
+from threading import Thread
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,5 +11,14 @@ T = TypeVar("T")
 
 def in_fresh_thread(function: Callable[[], T]) -> T:
     """Runs a function clear of the caller's grad mode, autocast, checkpointing and backend."""
-    with ThreadPoolExecutor(max_workers=1) as pool:
-        return pool.submit(Context().run, function).result()
+    outcome = Future[T]()
+
+    def work() -> None:
+        try:
+            outcome.set_result(Context().run(function))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not an executor, which takes no work once the main thread has ended.
+    Thread(target=work).start()
+    return outcome.result()

@@ -73,7 +73,7 @@ def compiled_launches(case, architecture, dtype, monkeypatch):
     triton.runtime.driver.set_active(Driver(architecture))
     monkeypatch.setattr(triton.JITFunction, "__getitem__", triton_launcher)
     monkeypatch.setattr(cuda_launch, "submit", cuda_launcher)
-    for user in ("ops.dispatch", "ops.conv"):
+    for user in ("ops.dispatch", "ops.conv.planning"):
         monkeypatch.setattr(f"agrikern.{user}.side_for", lambda _: "gpu")
     monkeypatch.setattr(first_use, "passed", lambda *_: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(architecture, 10))

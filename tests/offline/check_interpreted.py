@@ -8,7 +8,6 @@ from triton.runtime.interpreter import interpreter_builder
 import agrikern
 from agrikern.ops.dispatch import OPS
 from agrikern.ops.max_pool import gpu as max_pool_gpu
-from agrikern.ops.norm_act import gpu as norm_gpu
 from agrikern.parity import first_use, rule
 from agrikern.runtime import backend
 from agrikern.testing.catalog import select
@@ -137,7 +136,6 @@ def trusted(unchecked, monkeypatch):
 def test_statistics_over_many_spans_with_a_large_mean(monkeypatch):
     monkeypatch.setattr(first_use, "passed", lambda *_: True)
     monkeypatch.setattr("agrikern.ops.norm_act.gpu.MAX_SPANS", 3)
-    monkeypatch.setattr(norm_gpu, "_work", norm_gpu._work.__wrapped__)
     x = channels_last(1000 + 0.125 * torch.randn(3, 16, 19, 17))
     bn = torch.nn.BatchNorm2d(16, momentum=1.0)
     agrikern.ops.batch_norm_act(x, agrikern.ops.Norm.of(bn))

@@ -23,7 +23,7 @@ from tests.ops.test_properties import check as check_drawn
 from tests.support import ROOT
 
 NAME = "agrikern.runtime._cpu_wide"
-TARGET = verify.Target("wide", "cpu", torch.device("cpu"), native.DTYPES)
+TARGET = verify.Target("wide", "cpu", torch.device("cpu"), native.DTYPES, first_call_only=True)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -68,7 +68,7 @@ def _wide_module(tmp_path_factory):
 def test_parity(check):
     native.release_scratch()  # so that the sanitizer sees its true end
     outcome = verify.run(check)
-    assert outcome.status != "failed", outcome.detail
+    assert outcome.ok, outcome.detail
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from agrikern.parity import first_use
-from agrikern.runtime import cuda_launch
+from agrikern.runtime import cuda_launch, internals
 from agrikern.runtime.backend import current_backend
 
 META = torch.device("meta")
@@ -104,13 +104,13 @@ def dry_run(*modules, count_pytorch=True):
             patch.object(cuda_launch, "submit", cuda_launcher),
             patch.object(cuda_launch.Map, "of", cuda_map),
             patch.object(first_use, "passed", lambda *_: True),
-            patch("torch._C._len_torch_dispatch_stack", lambda: 0),
+            patch.object(internals, "_dispatch_modes", lambda: 0),
             *(
                 patch(
                     f"agrikern.{user}.side_for",
                     lambda _: "reference" if current_backend() == "reference" else "gpu",
                 )
-                for user in ("ops.dispatch", "ops.conv")
+                for user in ("ops.dispatch", "ops.conv.planning")
             ),
         ):
             stack.enter_context(change)

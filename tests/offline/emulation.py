@@ -11,7 +11,7 @@ CUDA_OPS = ("op/pyramid/", "op/depthwise/")  # the rest are Triton
 
 
 def checks(cases, dtypes):
-    target = verify.Target("emulated", "gpu", torch.device("cpu"), dtypes)
+    target = verify.Target("emulated", "gpu", torch.device("cpu"), dtypes, first_call_only=True)
     return [
         pytest.param(check, id=f"{check.case.name}-{check.variant}")
         for check in verify.plan(cases, [target])
@@ -27,5 +27,5 @@ def op_cases(cuda):
 def assert_passes(check, monkeypatch):
     monkeypatch.setattr(first_use, "passed", lambda *_: True)
     outcome = verify.run(check)
-    assert outcome.status != "failed", outcome.detail
+    assert outcome.ok, outcome.detail
     assert outcome.status == "passed" or check.mode != "inference", outcome.detail

@@ -104,16 +104,17 @@ def check(op, draw, channels, view, dtype):
     module, inputs = case.build()
     buffers = []
 
-    def guarded(like, size, stride):
-        buffers.append(like.new_full((torch.Size(size).numel() + 2 * GUARD,), torch.nan))
-        return like.new_empty(0).set_(buffers[-1].untyped_storage(), GUARD, size, stride)
+    def guarded(size, stride, **kind):
+        buffers.append(torch.full((torch.Size(size).numel() + 2 * GUARD,), torch.nan, **kind))
+        return torch.empty(0, **kind).set_(buffers[-1].untyped_storage(), GUARD, size, stride)
 
     trains = case.trainable and dtype is torch.float32
-    with patch.object(torch.Tensor, "new_empty_strided", guarded), kernels_run() as ran:
+    with patch.object(torch, "empty_strided", guarded), kernels_run() as ran:
         verdict = rule.check(
             Viewed(module, view),
             inputs,
             rule.Setting(dtype=dtype, mode="training" if trains else "inference"),
+            calls=1,
         )
     assert verdict.passed, str(verdict.worst)
     assert all(x[:GUARD].isnan().all() and x[-GUARD:].isnan().all() for x in buffers)

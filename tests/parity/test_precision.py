@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from agrikern.parity.precision import full_precision
+from agrikern.runtime.parity import full_precision
 from tests.support import run_python
 
 backends = torch.backends

@@ -204,7 +204,7 @@ for network in (model, copy.deepcopy(model).eval().fuse()):
 def test_run_accelerates_a_script_and_reports_once(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     code = "import sys; sys.stderr = sys.stdout; from agrikern.cli import main; main()"
-    printed = run_python("-c", code, "run", script, "--help", "-x", "1")
+    printed = run_python("-c", code, "run", script, "--help", "-x", "1", PYTHONPATH=".")
     assert printed.count("22 __main__ ['--help', '-x', '1']") == 2
     assert printed.count("agrikern:") == 1
     assert "Stranger: its forward uses" in printed

@@ -1,4 +1,4 @@
-"""Launches csrc/cuda/depthwise.cu."""
+"""Launches runtime/cuda_sources/depthwise.cu."""
 
 import ctypes
 

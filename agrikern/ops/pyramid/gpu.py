@@ -1,4 +1,4 @@
-"""Launches csrc/cuda/pyramid.cu."""
+"""Launches runtime/cuda_sources/pyramid.cu."""
 
 import ctypes
 
