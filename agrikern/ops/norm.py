@@ -61,7 +61,7 @@ class Norm(NamedTuple):
             return False
         return (
             self.momentum is not None
-            and mean.dtype is var.dtype is torch.float32
+            and (mean.dtype is var.dtype is torch.float32 or not mean.is_cpu)
             and mean.is_contiguous()
             and var.is_contiguous()
             and is_plain(batches)
@@ -99,13 +99,33 @@ class Epilogue(NamedTuple):
     # NAM's, [3, C] in fp32: y becomes y · σ((y − row 0) · row 1 + row 2)
     gate: Tensor | None = None
     multiplies: bool = False  # by the residual, as gnconv does; in the depthwise kernels only
+    scale: Tensor | None = None  # weight / √(var + eps) in fp32, where a kernel has worked it out
 
     @property
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
         return self.mean, self.var, self.weight, self.bias
 
+    @property
+    def saved(self) -> tuple[Tensor | None, ...]:
+        """The SAVED tensors that backward needs."""
+        return self.mean, self.var, self.weight, self.bias, self.scale
+
 
 NO_EPILOGUE = Epilogue()
+SAVED = len(NO_EPILOGUE.saved)
+
+
+class Parts(NamedTuple):
+    """How a GPU kernel cuts a map's pixels for their moments, which it gives as [2, C, total]:
+    each part's mean, and its Σ(z − mean)²."""
+
+    pixels: int  # of one group
+    span: int  # pixels in each part but a group's last
+    groups: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.groups * -(-self.pixels // self.span)
 
 
 def check_norm(norm: object) -> None:

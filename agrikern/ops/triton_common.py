@@ -11,12 +11,14 @@ from torch import Tensor
 from agrikern.ops.activation import KINDS
 from agrikern.ops.conv.arguments import Source
 from agrikern.ops.norm import Epilogue
-from agrikern.runtime.maps import pixel_stride
+from agrikern.runtime.maps import MapSpec, pixel_stride
+from agrikern.runtime.triton_launch import card_of
 
 SILU = tl.constexpr(KINDS.index("silu"))
 RELU = tl.constexpr(KINDS.index("relu"))
 LEAKY_RELU = tl.constexpr(KINDS.index("leaky_relu"))
 GELU = tl.constexpr(KINDS.index("gelu"))
+TANH_SILU = tl.constexpr(len(KINDS))
 
 
 def map_args(x: Tensor | None) -> tuple[Tensor | None, int | None]:
@@ -35,12 +37,48 @@ def contiguous(parameter: Tensor | None) -> Tensor | None:
     return None if parameter is None else parameter.contiguous()
 
 
-def epilogue_args(epilogue: Epilogue) -> dict[str, Any]:
-    """In the order in which every kernel takes them."""
+def epilogue_args(epilogue: Epilogue, approximate: bool = False) -> dict[str, Any]:
+    """In the order in which every kernel takes them. `approximate` is from `may_approximate`."""
     mean, var, weight, bias = map(contiguous, epilogue.tensors)
+    if epilogue.scale is not None:
+        var = None
+        weight = epilogue.scale
     activation = epilogue.activation
-    scalars = {"eps": float(epilogue.eps), "slope": float(activation.slope), "ACT": activation.code}
+    code = TANH_SILU.value if approximate and activation.kind == "silu" else activation.code
+    scalars = {"eps": float(epilogue.eps), "slope": float(activation.slope), "ACT": code}
     return {"mean": mean, "var": var, "weight": weight, "bias": bias, **scalars}
+
+
+def may_approximate(out: MapSpec) -> bool:
+    """Whether SiLU may use tanh.approx, whose relative error of 2⁻¹¹ is half precision's own."""
+    is_compiled = not triton.knobs.runtime.interpret
+    return is_compiled and out.dtype.itemsize == 2 and card_of(out.device).capability >= (7, 5)
+
+
+@triton.jit
+def multiple_of(n, ALIGN: tl.constexpr):
+    """n, which ALIGN divides. Triton itself notes only multiples of 16, and would load maps of 8,
+    24 or 40 channels one value at a time."""
+    if ALIGN > 1:
+        n = n // ALIGN * ALIGN
+    return n
+
+
+@triton.jit
+def round_to_tf32(x):
+    """To nearest, as cuDNN does. Tensor cores would truncate, which biases every product."""
+    bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)  # a NaN could carry into its sign
+
+
+@triton.jit
+def dot(a, b, total, TF32: tl.constexpr):
+    """total + a · b. Without TF32, fp32 operands keep all their bits."""
+    if TF32:
+        total = tl.dot(round_to_tf32(a), round_to_tf32(b), total, input_precision="tf32")
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
@@ -93,9 +131,11 @@ def load_vector(vector, c, channels, NEUTRAL: tl.constexpr):
 
 @triton.jit
 def load_norm(mean, var, weight, bias, eps, c, channels):
-    """u = (z − center) · rstd · gain + shift. Without a variance, eps is 0."""
+    """u = (z − center) · rstd · gain + shift. Without a variance, rstd is 1."""
     center = load_vector(mean, c, channels, 0.0)
-    rstd = tl.div_rn(1.0, tl.sqrt_rn(load_vector(var, c, channels, 1.0) + eps))
+    rstd = load_vector(var, c, channels, 1.0)
+    if var is not None:
+        rstd = tl.rsqrt(rstd + eps)
     return center, rstd, load_vector(weight, c, channels, 1.0), load_vector(bias, c, channels, 0.0)
 
 
@@ -105,9 +145,21 @@ def normal_cdf(u):
 
 
 @triton.jit
+def logistic(u, ACT: tl.constexpr):
+    if ACT == TANH_SILU:  # one special-function instruction, for an exponential and a division
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [0.5 * u], tl.float32, is_pure=True, pack=1
+        )
+        s = 0.5 + 0.5 * tanh
+    else:
+        s = tl.sigmoid(u)
+    return s
+
+
+@triton.jit
 def activate(u, slope, ACT: tl.constexpr):
-    if ACT == SILU:
-        u = u * tl.sigmoid(u)
+    if ACT == SILU or ACT == TANH_SILU:
+        u = u * logistic(u, ACT)
     elif ACT == RELU:
         u = tl.where(u < 0, 0.0, u)  # tl.maximum would drop a NaN
     elif ACT == LEAKY_RELU:
@@ -119,8 +171,8 @@ def activate(u, slope, ACT: tl.constexpr):
 
 @triton.jit
 def activation_gradient(u, g, slope, ACT: tl.constexpr):
-    if ACT == SILU:
-        s = tl.sigmoid(u)
+    if ACT == SILU or ACT == TANH_SILU:
+        s = logistic(u, ACT)
         g = g * s * (1 + u * (1 - s))
     elif ACT == RELU:
         g = tl.where(u <= 0, 0.0, g)

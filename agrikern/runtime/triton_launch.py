@@ -1,6 +1,7 @@
 """Launches Triton kernels, and picks the tiles that the memory-bound ones share."""
 
 import functools
+import math
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from agrikern.runtime.cuda_graphs import CAPTURE_LOCK
+from agrikern.runtime.maps import MapSpec
 
 # 4 warps move 2,048 elements as two 16-byte accesses a thread in half precision.
 TILE_ELEMENTS = 2048
 MULTIPROCESSORS = 132  # of an H100
 TARGET_BLOCKS = 512  # about four for each
 MAX_IMAGE_SPANS = 64
+VECTOR = 8  # half-precision values in a 16-byte access
+OPTIONS = ("num_warps", "num_stages")  # what Triton takes beside a kernel's arguments
 MAX_HANDLES = 64  # of one kernel and grid
 
 
@@ -27,10 +30,43 @@ def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def pixels_of(spec: MapSpec) -> int:
+    batch, _, height, width = spec.shape
+    return batch * height * width
+
+
+def alignment(*sizes: int) -> int:
+    """The largest of 1, 2, 4 and 8 that divides them all. See `triton_common.multiple_of`."""
+    return math.gcd(VECTOR, *sizes)
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # that one block may ask for
+    capability: tuple[int, int]
+
+
+# For tensors that are on no card: those of Triton's interpreter, and meta tensors.
+ASSUMED_CARD = Card(MULTIPROCESSORS, shared_bytes=227 * 1024, capability=(9, 0))
+
+
+def card_of(device: torch.device) -> Card:
+    return _read_card(device) if device.type == "cuda" else ASSUMED_CARD
+
+
 @functools.cache
+def _read_card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(
+        multiprocessors=properties.multi_processor_count,
+        shared_bytes=properties.shared_memory_per_block_optin,
+        capability=(properties.major, properties.minor),
+    )
+
+
 def is_ampere_or_newer(device: torch.device) -> bool:
     """Older cards have no bfloat16, and tl.dot does not use their tensor cores."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+    return card_of(device).capability >= (8, 0)
 
 
 class Tile(NamedTuple):
@@ -97,6 +133,7 @@ def _specialization(value: Any) -> Any:
 class BoundKernel:
     """A kernel with its grid and `constants` chosen. A call gives its other arguments, in order.
 
+    `num_warps` and `num_stages` may be among the constants.
     It keeps the compiled handles, which launch in half the time that `kernel[grid](...)` takes.
     """
 
@@ -106,6 +143,7 @@ class BoundKernel:
         self._kernel = kernel
         self._grid = (*grid, 1, 1)[:3]
         self._device = device.index if device.type == "cuda" else None
+        self._options = {name: constants.pop(name) for name in OPTIONS if name in constants}
         self._constants = tuple(constants.values())
         given = [name for name in kernel.arg_names if name not in constants] + list(constants)
         self._in_order = itemgetter(*map(given.index, kernel.arg_names))
@@ -130,7 +168,8 @@ class BoundKernel:
         )
         if handle := self._handles.get(key):
             handle(*arguments)
-        elif compiled := self._kernel[self._grid](*arguments):  # the interpreter gives none
+        elif compiled := self._kernel[self._grid](*arguments, **self._options):
+            # The interpreter gives none.
             if len(self._handles) >= MAX_HANDLES:
                 self._handles.clear()
             self._handles[key] = compiled[self._grid]
@@ -141,29 +180,6 @@ _bound = functools.lru_cache(maxsize=4096)(BoundKernel)
 
 def launch(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **constants: Any) -> None:
     """Runs a kernel on the device of `on`. For a launcher that no plan binds."""
-    named = {name: x for name, x in constants.items() if name.isupper()}
+    named = {name: x for name, x in constants.items() if name.isupper() or name in OPTIONS}
     rest = [constants[name] for name in kernel.arg_names[len(args) :] if name not in named]
     _bound(kernel, grid, on.device, **named)(*args, *rest)
-
-
-def graph_seconds(run: Callable[[], object], calls: int = 10) -> float:
-    """A call's time on the current device without its launch cost, as in a replayed graph."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    stream.wait_stream(torch.cuda.current_stream())
-    with CAPTURE_LOCK, torch.cuda.stream(stream):
-        run()
-        stream.synchronize()
-        # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            for _ in range(calls):
-                run()
-        finally:
-            graph.capture_end()
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / calls

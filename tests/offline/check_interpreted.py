@@ -18,12 +18,8 @@ from tests.ops.test_losses import check_singular_points
 from tests.ops.test_pooling import check_ties
 from tests.support import channels_last, kernels_run
 
-# cuDNN runs a conv of one source, and its epilogue is norm_act's kernel.
-CASES = [
-    case
-    for case in emulation.op_cases(cuda=False)
-    if not case.name.startswith("op/conv/") or len(case.shapes[0]) > 1 or "bias" in case.name
-]
+# cuDNN runs most of Winograd's cases, and their epilogue is norm_act's kernel.
+CASES = [case for case in emulation.op_cases(cuda=False) if "winograd" not in case.name]
 DTYPES = (torch.float32, torch.float16)
 
 

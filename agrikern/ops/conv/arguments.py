@@ -109,6 +109,8 @@ class ConvArguments(Operation):
     add: Callable[[Tensor, Tensor], Tensor] = add  # of the result and the residual
     gate: Tensor | None = None  # an Epilogue's, for inference with running statistics
     concat_with_input: bool = False  # Ghost's x ‖ y, before the residual is added
+    # A 1×1 conv with only a bias may give a slice of a wider map, as Detect's 255 channels of 256.
+    pads_channels: bool = False
     has_constant_scales: bool = False  # so that they may go into a snapshot of the weight
     recipes: Sequence[Any] = ()  # one for each source, or none
     offers_recipe: bool = False

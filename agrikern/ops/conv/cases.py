@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from agrikern.ops import Activation, Norm, Source, conv_bn_act
-from agrikern.ops.conv.arguments import Geometry, Pair
+from agrikern.ops.conv import Conv
+from agrikern.ops.conv.arguments import Filter, Geometry, Pair
 from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
@@ -67,9 +68,23 @@ def _of_upsampled(self: Any, maps: list[Tensor]) -> Tensor:
     )
 
 
+def _small_detector() -> nn.Module:
+    """A stem, a 1×1 conv of two sources, and a padded head: between them, every GPU kernel."""
+
+    def call(self: Any, image: Tensor, coarse: Tensor, residual: Tensor) -> Tensor:
+        fine = conv_bn_act(image, self.stem, stride=2, padding=2)
+        sources = [Source(coarse, upsample=True), fine]
+        y = conv_bn_act(sources, self.neck, None, Norm.of(self.bn), "silu", residual)
+        return Conv([Source(y)], Filter(self.head), self.bias, pads_channels=True).run()
+
+    weights = {"stem": (16, 3, 6, 6), "neck": (16, 32, 1, 1), "head": (21, 16, 1, 1)}
+    return Call(call, bias=(21,), bn=nn.BatchNorm2d(16, eps=1e-3, momentum=0.03), **weights)
+
+
 LEAKY = Activation("leaky_relu", 0.1)
 
 CASES = [
+    Case("small-detector", _small_detector, [(2, 3, 12, 20), (2, 16, 3, 5), (2, 16, 6, 10)]),
     case("upsample-concat", [(2, 32, 3, 5), (2, 48, 6, 10)], 80, residual=True),
     case("three-odd-sources", [(2, 7, 5, 9), (2, 17, 5, 9), (2, 1, 5, 9)], 15, activation=LEAKY),
     case("upsampled-between", [(2, 9, 4, 6), (2, 20, 2, 3), (2, 5, 4, 6), (2, 3, 2, 3)], 37),
@@ -78,6 +93,13 @@ CASES = [
     case("bias-and-norm", [(2, 16, 7, 5)], 24, (3, 3), bias=True),
     case("stem-6x6", [(2, 3, 22, 18)], 32, (6, 6), stride=2, padding=2),
     case("stem-3x3", [(2, 3, 13, 17)], 17, (3, 3), "relu"),
+    case("stem-6x6-even", [(2, 3, 22, 20)], 24, (6, 6), stride=2, padding=2),
+    case("stem-3x3-even", [(2, 3, 9, 16)], 17, (3, 3), "gelu", bias=True),
+    case("stem-grey-7x7", [(2, 1, 13, 12)], 8, (7, 7), "relu", stride=2),
+    case("stem-residual", [(2, 4, 5, 8)], 8, (3, 3), residual=True),
+    case("narrow-3x3-stride-2", [(2, 40, 9, 7)], 19, (3, 3), stride=2, residual=True),
+    case("narrow-dilated", [(2, 8, 9, 11)], 24, (3, 2), dilation=(3, 2), padding=(3, 1)),
+    case("narrow-strided-1x1", [(2, 24, 7, 9)], 8, stride=2),
     case("winograd-odd", [(2, 33, 15, 19)], 47, (3, 3), residual=True),
     case("winograd-wide", [(1, 150, 11, 12)], 70, (3, 3), "relu"),
     case("winograd-unpadded", [(2, 32, 14, 18)], 32, (3, 3), padding=0),

@@ -19,7 +19,7 @@ NO_EPILOGUE_FIELDS = EpilogueArgs(Epilogue()).fields
 
 
 def refusal(
-    x: Tensor, sources: Sequence[Source], filter_: Filter, geometry: Geometry
+    x: Tensor, sources: Sequence[Source], filter_: Filter, geometry: Geometry, trains: bool = True
 ) -> str | None:
     if x.dtype is torch.bfloat16 and native.library().has_amx:
         return "oneDNN runs bfloat16 convs on AMX"

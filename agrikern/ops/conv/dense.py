@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from agrikern.ops import norm_act
@@ -14,7 +13,12 @@ from agrikern.ops.conv import pytorch
 from agrikern.ops.conv.arguments import ConvArguments, Filter, Geometry, Source
 from agrikern.ops.conv.one_pass import plan_in_one_pass, with_converted_operands
 from agrikern.ops.conv.reference import join
-from agrikern.ops.conv.two_passes import BoundConv, has_second_pass, plan_in_two_passes
+from agrikern.ops.conv.two_passes import (
+    BoundConv,
+    backward_by_source,
+    has_second_pass,
+    plan_in_two_passes,
+)
 from agrikern.ops.dispatch import Op, record_choices
 from agrikern.ops.layout import as_read
 from agrikern.ops.norm import NO_EPILOGUE, Epilogue
@@ -52,15 +56,24 @@ def plan_dense(call: ConvArguments) -> Run | None:
     z = specs[0].dense(call.result_shape)
 
     sample = cast(first, dtype)
-    kernels = OP.kernels(sample, call.sources, filter_, call.geometry)
     in_one_pass = call.is_one_pass
+    kernels = OP.kernels(sample, call.sources, filter_, call.geometry, not in_one_pass)
     needs_norm = kernels is None if in_one_pass else has_second_pass(call)
     norm_kernels = norm_act.OP.kernels(sample) if needs_norm else None
     if norm_kernels is None and (needs_norm or kernels is None):
         return None
 
+    if kernels and hasattr(kernels, "padded_stride"):
+        is_plain_product = call.geometry.is_pointwise(filter_.weight) and not has_second_pass(call)
+        if call.pads_channels and is_plain_product:
+            z = z._replace(stride=kernels.padded_stride(z))
+        takes_image = residual is None or not in_one_pass
+        if takes_image and kernels.reads_any_layout(first.shape, filter_.weight, call.geometry):
+            map_converters = (None,)
+
     if not in_one_pass:
-        conv = bound_conv(kernels, sources, filter_, call.geometry, z)
+        from_batch = call.norm is not None and call.norm.uses_batch_statistics
+        conv = bound_conv(kernels, sources, filter_, call.geometry, z, with_moments=from_batch)
         run = plan_in_two_passes(conv, norm_kernels, call, residual)
     elif kernels:
         run = plan_in_one_pass(
@@ -97,11 +110,16 @@ def _pytorch_conv(sources: Sources, geometry: Geometry) -> Callable[..., Tensor]
 
 
 def bound_conv(
-    kernels: ModuleType | None, sources: Sources, filter_: Filter, geometry: Geometry, z: MapSpec
+    kernels: ModuleType | None,
+    sources: Sources,
+    filter_: Filter,
+    geometry: Geometry,
+    z: MapSpec,
+    with_moments: bool = False,
 ) -> BoundConv:
-    gradients = (kernels or pytorch).backward
-    upsampled = [upsample for _, upsample in sources]
-    widths = [spec.shape[1] for spec, _ in sources]
+    """`with_moments` asks for z's, which only the GPU's kernels give."""
+    if kernels and hasattr(kernels, "bound_conv"):
+        return kernels.bound_conv(sources, filter_, geometry, z, with_moments)
     if kernels:
         with_epilogue = kernels.bind_forward(sources, filter_, geometry, None, z)
 
@@ -112,29 +130,5 @@ def bound_conv(
     else:
         forward = _pytorch_conv(sources, geometry)  # type: ignore[assignment]
 
-    def backward(
-        grad: Tensor,
-        maps: Sequence[Tensor],
-        weight: Tensor,
-        needs_grad_maps: Sequence[bool],
-        needs_grad_weight: bool,
-        direct: None,
-    ) -> tuple[Sequence[Tensor | None], Tensor | None]:
-        if upsampled == [False]:
-            grad_x, grad_weight = gradients(
-                grad, maps[0], weight, geometry, needs_grad_maps[0], needs_grad_weight
-            )
-            return (grad_x,), grad_weight
-        # A 1×1 conv commutes with upsampling, whose gradient is a sum over each 2×2 square.
-        coarse = F.avg_pool2d(grad, 2, divisor_override=1) if any(upsampled) else None
-        parts = zip(
-            maps, upsampled, weight.split_with_sizes(widths, 1), needs_grad_maps, strict=True
-        )
-        pairs = [
-            gradients(coarse if upsample else grad, x, columns, geometry, needed, needs_grad_weight)
-            for x, upsample, columns, needed in parts
-        ]
-        grad_maps, grad_columns = zip(*pairs, strict=True)
-        return grad_maps, torch.cat(grad_columns, 1) if needs_grad_weight else None
-
+    backward = backward_by_source((kernels or pytorch).backward, sources, geometry)
     return BoundConv([spec for spec, _ in sources], z, forward, backward)

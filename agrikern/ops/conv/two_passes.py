@@ -6,18 +6,24 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from agrikern.ops import recompute
 from agrikern.ops.activation import IDENTITY
 from agrikern.ops.autograd import Gradients, first_order, only_needed, with_strides_of
-from agrikern.ops.conv.arguments import ConvArguments
+from agrikern.ops.conv.arguments import ConvArguments, Geometry
 from agrikern.ops.layout import channels_last
-from agrikern.ops.norm import NO_EPILOGUE, Epilogue
+from agrikern.ops.norm import NO_EPILOGUE, SAVED, Epilogue, Parts
 from agrikern.ops.norm_act.bound import BoundNorm, as_planned
 from agrikern.ops.operation import Run
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import MapSpec
+
+
+def _channel_sums(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autograd rounds them to the dtype."""
+    return grad.sum((0, 2, 3), dtype=torch.float32)
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,50 @@ class BoundConv:
 
     sources: Sequence[MapSpec]
     z: MapSpec
-    # (maps, weight, bias) → z
-    forward: Callable[..., Tensor]
+    # (maps, weight, bias) → z, or with `parts`, z and its moments
+    forward: Callable[..., Any]
     # (grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct) → (grad_maps, grad_weight),
     # where `direct` is the gradient that reaches a concatenated input past the conv
     backward: Callable[..., tuple[Sequence[Tensor | None], Tensor | None]]
+    parts: Parts | None = None
+    convert_gradient: Callable[[Tensor], Tensor] = channels_last  # from what autograd gives
+    bias_gradient: Callable[[Tensor, torch.dtype], Tensor] = _channel_sums
+    reads_any_layout: bool = False  # of its sources
+
+
+def backward_by_source(
+    gradients: Callable[..., Any], sources: Sequence[tuple[MapSpec, bool]], geometry: Geometry
+) -> Callable[..., Any]:
+    """A BoundConv's `backward`, from a function like `pytorch.backward`."""
+    upsampled = [upsample for _, upsample in sources]
+    widths = [spec.shape[1] for spec, _ in sources]
+
+    def backward(
+        grad: Tensor,
+        maps: Sequence[Tensor],
+        weight: Tensor,
+        needs_grad_maps: Sequence[bool],
+        needs_grad_weight: bool,
+        direct: None,
+    ) -> tuple[Sequence[Tensor | None], Tensor | None]:
+        if upsampled == [False]:
+            grad_x, grad_weight = gradients(
+                grad, maps[0], weight, geometry, needs_grad_maps[0], needs_grad_weight
+            )
+            return (grad_x,), grad_weight
+        # A 1×1 conv commutes with upsampling, whose gradient is a sum over each 2×2 square.
+        coarse = F.avg_pool2d(grad, 2, divisor_override=1) if any(upsampled) else None
+        parts = zip(
+            maps, upsampled, weight.split_with_sizes(widths, 1), needs_grad_maps, strict=True
+        )
+        pairs = [
+            gradients(coarse if upsample else grad, x, columns, geometry, needed, needs_grad_weight)
+            for x, upsample, columns, needed in parts
+        ]
+        grad_maps, grad_columns = zip(*pairs, strict=True)
+        return grad_maps, torch.cat(grad_columns, 1) if needs_grad_weight else None
+
+    return backward
 
 
 class _WithInput:
@@ -56,8 +101,8 @@ class _WithInput:
     def recompute(
         self, norm: BoundNorm, packing: recompute.Packing, z: Tensor, *rest: Any
     ) -> Tensor:
-        (x,) = recompute.unpack(rest[4:], packing)
-        epilogue = Epilogue(*rest[:4], norm.eps, norm.activation)  # type: ignore[call-arg]
+        (x,) = recompute.unpack(rest[SAVED:], packing)
+        epilogue = norm.restored(*rest[:SAVED])
         return self.forward(norm, as_planned(x, self.x), as_planned(z, norm.z), epilogue, None)
 
 
@@ -79,10 +124,12 @@ def plan_in_two_passes(
     if kernels and call.concat_with_input:
         out = conv.z.dense((batch, 2 * channels, height, width))
         half_residual = residual and residual.half()
-        norm = BoundNorm(kernels, conv.z, call.norm, call.activation, half_residual, out.half())
+        norm = BoundNorm(
+            kernels, conv.z, call.norm, call.activation, half_residual, out.half(), conv.parts
+        )
         with_input = _WithInput(kernels, conv.sources[0], residual, out)
     elif kernels:
-        norm = BoundNorm(kernels, conv.z, call.norm, call.activation, residual)
+        norm = BoundNorm(kernels, conv.z, call.norm, call.activation, residual, parts=conv.parts)
     offers = bool(norm and call.offers_recipe and recompute.is_worth_recomputing(conv.z))
     plan = _Plan(conv, norm, with_input, offers)
     apply = direct_apply(_ConvNormAct)
@@ -119,18 +166,20 @@ class _ConvNormAct(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None, recompute.Recipe | None]:
         count = len(plan.conv.sources)
         maps = maps_and_recipes[:count]
-        z = plan.conv.forward(maps, weight, bias)
+        result = plan.conv.forward(maps, weight, bias)
+        z, moments = result if plan.conv.parts else (result, None)
         kept, packing = recompute.pack(maps, maps_and_recipes[count:])
         ctx.plan = plan
         ctx.packing = packing
+        ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.set_materialize_grads(False)
         norm = plan.norm
         if norm is None:
-            ctx.save_for_backward(weight, None, None, None, None, None, *kept)
+            ctx.save_for_backward(weight, None, *NO_EPILOGUE.saved, *kept)
             return z, None, None
 
-        epilogue = norm.epilogue(z, gamma, beta, mean, var, batches)
-        state = (z, epilogue.mean, epilogue.var, gamma, beta)
+        epilogue = norm.epilogue(z, gamma, beta, mean, var, batches, moments)
+        state = (z, *epilogue.saved)
         ctx.save_for_backward(weight, *state, *kept)
         if plan.with_input is None:
             y = norm.forward(z, epilogue, residual, norm.new_output())
@@ -145,21 +194,23 @@ class _ConvNormAct(torch.autograd.Function):
         if grad is None:
             return only_needed(ctx, ())
         plan: _Plan = ctx.plan
-        weight, z, mean, var, gamma, beta, *kept = saved
+        weight, z, *kept = saved
         _, needs_grad_weight, needs_grad_bias, *needs = ctx.needs_input_grad
         needs_grad_maps = needs[7 : 7 + len(plan.conv.sources)]
 
-        grad = channels_last(grad)
+        grad = plan.conv.convert_gradient(grad)
         direct, grad_z = grad.chunk(2, 1) if plan.with_input else (None, grad)
         grad_gamma = grad_beta = None
         if plan.norm:
-            grad_z, grad_gamma, grad_beta = plan.norm.gradients(grad_z, z, mean, var, gamma, beta)
-        maps = list(map(channels_last, recompute.unpack(kept, ctx.packing)))
+            grad_z, grad_gamma, grad_beta = plan.norm.gradients(grad_z, z, *kept[:SAVED])
+        maps = recompute.unpack(kept[SAVED:], ctx.packing)
+        if not plan.conv.reads_any_layout:
+            maps = list(map(channels_last, maps))
         grad_maps, grad_weight = plan.conv.backward(
             grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct
         )
         if grad_weight is not None:
             grad_weight = with_strides_of(weight, grad_weight)
-        grad_bias = grad_z.sum((0, 2, 3), dtype=torch.float32) if needs_grad_bias else None
+        grad_bias = plan.conv.bias_gradient(grad_z, ctx.bias_dtype) if needs_grad_bias else None
         grad_norm = (grad_gamma, grad_beta, None, None, None)
         return only_needed(ctx, (None, grad_weight, grad_bias, grad, None, *grad_norm, *grad_maps))

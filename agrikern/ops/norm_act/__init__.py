@@ -14,7 +14,7 @@ from agrikern.ops.activation import IDENTITY, Activation
 from agrikern.ops.autograd import Gradients, first_order, only_needed
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
-from agrikern.ops.norm import Norm, check_norm, norm_operands, with_operands
+from agrikern.ops.norm import SAVED, Norm, check_norm, norm_operands, with_operands
 from agrikern.ops.norm_act import reference
 from agrikern.ops.norm_act.bound import BoundNorm
 from agrikern.ops.operation import Operation, Run, converting
@@ -112,7 +112,7 @@ class _NormAct(torch.autograd.Function):
         epilogue = bound.epilogue(z, *norm)
         y = bound.forward(z, epilogue, residual, bound.new_output())
         kept, packing = recompute.pack([z], [recipe])
-        tensors = (*epilogue.tensors, *kept)
+        tensors = (*epilogue.saved, *kept)
         ctx.save_for_backward(*tensors)
         ctx.bound = bound
         ctx.packing = packing
@@ -121,11 +121,11 @@ class _NormAct(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, grad: Tensor, *_: None) -> Gradients:
-        (z,) = recompute.unpack(saved[4:], ctx.packing)
+        (z,) = recompute.unpack(saved[SAVED:], ctx.packing)
         grad = channels_last(grad)
-        grad_z, grad_gamma, grad_beta = ctx.bound.gradients(grad, z, *saved[:4])
+        grad_z, grad_gamma, grad_beta = ctx.bound.gradients(grad, z, *saved[:SAVED])
         return only_needed(ctx, (None, None, grad_z, grad, grad_gamma, grad_beta))
 
 
 def _recompute(bound: BoundNorm, packing: recompute.Packing, *tensors: Any) -> Tensor:
-    return bound.recompute(*recompute.unpack(tensors[4:], packing), *tensors[:4])
+    return bound.recompute(*recompute.unpack(tensors[SAVED:], packing), *tensors[:SAVED])

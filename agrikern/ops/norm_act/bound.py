@@ -7,7 +7,7 @@ from torch import Tensor
 
 from agrikern.ops.activation import Activation
 from agrikern.ops.layout import channels_last
-from agrikern.ops.norm import Epilogue, Norm, with_operands
+from agrikern.ops.norm import Epilogue, Norm, Parts, with_operands
 from agrikern.runtime.maps import MapSpec, pixel_stride
 
 
@@ -22,8 +22,10 @@ class BoundNorm:
         activation: Activation,
         residual: MapSpec | None = None,
         out: MapSpec | None = None,
+        parts: Parts | None = None,
     ) -> None:
-        """Only the settings of `norm` are kept. `out` is for a result inside a wider map."""
+        """Only the settings of `norm` are kept. `out` is for a result inside a wider map, and
+        `parts` for a z whose GPU kernel also gives its moments."""
         self.z = z
         self.activation = activation
         self.eps = norm.eps if norm else 0.0
@@ -31,34 +33,48 @@ class BoundNorm:
         self._settings = with_operands(norm, None, None, None, None, None)
         self._is_tracked = norm is not None and norm.is_tracked_by_kernels
         momentum = float(norm.momentum or 0) if norm else 0.0
-        self._statistics = kernels.bind_statistics(z, momentum)
+        self._has_table = hasattr(kernels, "bind_table")
+        if self._has_table:
+            self._statistics = kernels.bind_table(z, momentum, self.eps, parts)
+        else:
+            self._statistics = kernels.bind_statistics(z, momentum)
         self.new_output = z.allocator()
         self.forward = kernels.bind_forward(z, residual, out or z.dense())
         self.backward = kernels.bind_backward(z, self.from_batch, gated=False)
 
     def epilogue(
-        self, z: Tensor, gamma: Any, beta: Any, mean: Any, var: Any, batches: Any
+        self,
+        z: Tensor,
+        gamma: Any,
+        beta: Any,
+        mean: Any,
+        var: Any,
+        batches: Any,
+        moments: Tensor | None = None,
     ) -> Epilogue:
         """For z, from the norm's operands. In training it takes z's statistics, and tracks them."""
-        if self._is_tracked:
-            mean, var, _ = self._statistics(z, mean, var, batches).unbind()
-        elif self.from_batch:
+        if not self.from_batch:
+            return self.restored(mean, var, gamma, beta)
+        running = (mean, var, batches) if self._is_tracked else (None, None, None)
+        for_table = (gamma, moments) if self._has_table else ()
+        rows = self._statistics(z, *running, *for_table).unbind()
+        batch_mean, batch_var, unbiased_var, *scale = rows
+        if not self._is_tracked:
             norm: Any = with_operands(self._settings, gamma, beta, mean, var, batches)
-            mean, var, unbiased_var = self._statistics(z, None, None, None).unbind()
-            norm.track(mean, unbiased_var)
-        return Epilogue(mean, var, gamma, beta, self.eps, self.activation)
+            norm.track(batch_mean, unbiased_var)
+        return self.restored(batch_mean, batch_var, gamma, beta, *scale)
 
-    def recompute(self, z: Tensor, mean: Any, var: Any, gamma: Any, beta: Any) -> Tensor:
+    def restored(self, mean: Any, var: Any, gamma: Any, beta: Any, scale: Any = None) -> Epilogue:
+        """The epilogue whose `saved` or `tensors` these are."""
+        return Epilogue(mean, var, gamma, beta, self.eps, self.activation, scale=scale)
+
+    def recompute(self, z: Tensor, *saved: Any) -> Tensor:
         """The function of a recipe, where there is no residual."""
-        epilogue = Epilogue(mean, var, gamma, beta, self.eps, self.activation)
-        return self.forward(as_planned(z, self.z), epilogue, None, self.new_output())
+        return self.forward(as_planned(z, self.z), self.restored(*saved), None, self.new_output())
 
-    def gradients(
-        self, grad: Tensor, z: Tensor, mean: Any, var: Any, gamma: Any, beta: Any
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def gradients(self, grad: Tensor, z: Tensor, *saved: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Of z, γ and β."""
-        epilogue = Epilogue(mean, var, gamma, beta, self.eps, self.activation)
-        grad_z, sums = self.backward(grad, channels_last(z), epilogue)
+        grad_z, sums = self.backward(grad, channels_last(z), self.restored(*saved))
         grad_gamma, grad_beta = sums.unbind()
         return grad_z, grad_gamma, grad_beta
 

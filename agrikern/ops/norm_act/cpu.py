@@ -18,7 +18,7 @@ class EpilogueArgs:
     __slots__ = ("copies", "fields")
 
     def __init__(self, epilogue: Epilogue, gains: int = 0) -> None:
-        mean, var, weight, bias, eps, (kind, slope), gate, multiplies = epilogue
+        mean, var, weight, bias, eps, (kind, slope), gate, multiplies, _ = epilogue
         self.copies = []
         addresses = []
         for vector in (mean, var, weight, bias, gate):

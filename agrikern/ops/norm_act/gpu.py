@@ -1,233 +1,148 @@
-# mypy: disable-error-code="no-untyped-def"
-"""Each reduction is two launches: partial sums over spans of pixels, then a sum in fixed order."""
+"""Binds the kernels of gpu_kernels.py to a shape."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from agrikern.ops.norm import Epilogue
-from agrikern.ops.triton_common import (
-    activation_gradient,
-    block_range,
-    epilogue_args,
-    finish_tile,
-    gate_tile,
-    load_norm,
-    load_tile,
-    load_vector,
-    map_args,
-    store_tile,
-)
+from agrikern.ops.norm import NO_EPILOGUE, Epilogue, Parts
+from agrikern.ops.norm_act import gpu_kernels as kernels
+from agrikern.ops.triton_common import contiguous, epilogue_args, map_args, may_approximate
 from agrikern.runtime.maps import MapSpec
-from agrikern.runtime.triton_launch import TARGET_BLOCKS, BoundKernel, Tile, ceil_div
+from agrikern.runtime.triton_launch import (
+    TILE_ELEMENTS,
+    VECTOR,
+    BoundKernel,
+    Tile,
+    alignment,
+    card_of,
+    ceil_div,
+    pixels_of,
+)
 
-MAX_SPANS = TARGET_BLOCKS
-MERGE = Tile(pixels=MAX_SPANS, channels=8)
-
-
-# fmt: off
-@triton.jit(do_not_specialize=["pixels", "span"])
-def span_statistics_kernel(z, z_stride, partial, pixels, span, channels,
-                           BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    # partial[span] = (mean, Σ(z − mean)²). Sums are about the first tile's mean, so that a large
-    # mean does not cancel the variance.
-    begin = tl.program_id(0).to(tl.int64) * span
-    count = tl.minimum(span, pixels - begin)
-    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
-    first = load_tile(z, z_stride, begin + rows, c, (rows < count)[:, None] & (c < channels)[None, :])
-    pivot = tl.sum(first, 0) / tl.minimum(count, BLOCK_P)
-    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    squares = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for offset in range(0, count, BLOCK_P):
-        mask = (offset + rows < count)[:, None] & (c < channels)[None, :]
-        d = tl.where(mask, load_tile(z, z_stride, begin + offset + rows, c, mask) - pivot[None, :], 0.0)
-        sums += d
-        squares += d * d
-    total = tl.sum(sums, 0)
-    out = partial + tl.program_id(0) * 2 * channels + c
-    tl.store(out, pivot + total / count, c < channels)
-    tl.store(out + channels, tl.sum(squares, 0) - total * total / count, c < channels)
-
-
-@triton.jit
-def move_towards(running, value, momentum, mask):
-    old = tl.load(running, mask, other=0.0).to(tl.float32)
-    tl.store(running, (old + momentum * (value - old)).to(running.dtype.element_ty), mask)
-
-
-@triton.jit(do_not_specialize=["pixels", "span"])
-def merge_statistics_kernel(partial, out, running_mean, running_var, batches, momentum, pixels, span, channels,
-                            BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    # Σ(z − mean)² = Σ_spans [squares + count · (span's mean − mean)²]
-    s, c = tl.arange(0, BLOCK_P), block_range(0, BLOCK_C)
-    counts = tl.maximum(tl.minimum(pixels - s.to(tl.int64) * span, span), 0).to(tl.float32)[:, None]
-    mask = (counts > 0) & (c < channels)[None, :]
-    origin = tl.load(partial + c, c < channels, other=0.0)
-    offsets = load_tile(partial, 2 * channels, s, c, mask) - origin[None, :]
-    offset = tl.sum(counts * offsets, 0) / pixels
-    spread = offsets - offset[None, :]
-    squares = tl.sum(load_tile(partial + channels, 2 * channels, s, c, mask) + counts * spread * spread, 0)
-    squares = tl.where(squares < 0, 0.0, squares)
-    tl.store(out + c, origin + offset, c < channels)
-    tl.store(out + channels + c, squares / pixels, c < channels)
-    tl.store(out + 2 * channels + c, squares / (pixels - 1), c < channels)
-    if running_mean is not None:
-        move_towards(running_mean + c, origin + offset, momentum, c < channels)
-        move_towards(running_var + c, squares / (pixels - 1), momentum, c < channels)
-        if tl.program_id(0) == 0:
-            tl.store(batches, tl.load(batches) + 1)
-
-
-@triton.jit(do_not_specialize=["pixels"])
-def forward_kernel(z, z_stride, residual, residual_stride, out, out_stride, pixels, channels, gate,
-                   mean, var, weight, bias, eps, slope,
-                   ACT: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
-    mask = (p < pixels)[:, None] & (c < channels)[None, :]
-    norm = load_norm(mean, var, weight, bias, eps, c, channels)
-    y = finish_tile(load_tile(z, z_stride, p, c, mask), norm, slope, ACT, residual, residual_stride, p, c, mask)
-    store_tile(out, out_stride, p, c, mask, gate_tile(y, gate, c, channels))
-
-
-@triton.jit
-def recompute(grad, grad_stride, z, z_stride, norm, slope, ACT: tl.constexpr, GATED: tl.constexpr, p, c, mask):
-    """g = grad · act′(u), which is zero where masked; ẑ; and what reaches z past NAM's gate σ(u)."""
-    center, rstd, gain, shift = norm
-    value, g = load_tile(z, z_stride, p, c, mask), load_tile(grad, grad_stride, p, c, mask)
-    u = (value - center) * (rstd * gain) + shift
-    if GATED:
-        direct = g * tl.sigmoid(u)
-        g = direct * value * (1 - tl.sigmoid(u))
-    else:
-        direct = 0.0
-        g = activation_gradient(u, g, slope, ACT)
-    return g, (value - center) * rstd, direct
-
-
-@triton.jit(do_not_specialize=["pixels", "span"])
-def span_gradients_kernel(grad, grad_stride, z, z_stride, partial, pixels, span, channels,
-                          mean, var, weight, bias, eps, slope,
-                          ACT: tl.constexpr, GATED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    # partial[span] = (Σg·ẑ, Σg)
-    begin = tl.program_id(0).to(tl.int64) * span
-    count = tl.minimum(span, pixels - begin)
-    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
-    norm = load_norm(mean, var, weight, bias, eps, c, channels)
-    moments = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for offset in range(0, count, BLOCK_P):
-        mask = (offset + rows < count)[:, None] & (c < channels)[None, :]
-        g, normal, _ = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, GATED, begin + offset + rows, c, mask)
-        moments += g * normal
-        sums += g
-    out = partial + tl.program_id(0) * 2 * channels + c
-    tl.store(out, tl.sum(moments, 0), c < channels)
-    tl.store(out + channels, tl.sum(sums, 0), c < channels)
-
-
-@triton.jit(do_not_specialize=["pixels"])
-def backward_kernel(grad, grad_stride, z, z_stride, sums, grad_z, pixels, channels,
-                    mean, var, weight, bias, eps, slope,
-                    ACT: tl.constexpr, GATED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    # dz = γ·rstd·(g − mean(g) − ẑ·mean(g·ẑ)). `sums` is None with running statistics.
-    p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
-    mask = (p < pixels)[:, None] & (c < channels)[None, :]
-    norm = load_norm(mean, var, weight, bias, eps, c, channels)
-    g, normal, direct = recompute(grad, grad_stride, z, z_stride, norm, slope, ACT, GATED, p, c, mask)
-    if sums is not None:
-        g -= load_vector(sums + channels, c, channels, 0.0) / pixels
-        g -= normal * (load_vector(sums, c, channels, 0.0) / pixels)
-    _, rstd, gain, _ = norm
-    store_tile(grad_z, channels, p, c, mask, g * (rstd * gain) + direct)
-# fmt: on
+WAVES = 4  # of a reduction's programs over the multiprocessors
+FEW_PARTS = 512  # what one program reads at a time: 16 bytes a thread
+MANY_PARTS = 4096  # the same for a conv's moments, which has a part for each of its tiles
 
 
 class _Work(NamedTuple):
     """How a map is cut into tiles, and into spans of whole tiles for a reduction."""
 
-    sizes: dict[str, int]  # the arguments that every kernel here takes
-    grid: tuple[int, int]
-    span: int
-    span_grid: tuple[int, int]
-    new_partial: Callable[[], Tensor]
+    z: MapSpec
+    tile: Tile
+    parts: Parts
 
     @classmethod
     def of(cls, z: MapSpec) -> "_Work":
-        batch, channels, height, width = z.shape
-        pixels = batch * height * width
-        tile = Tile.filling(torch.Size(z.shape))
-        grid = tile.grid(pixels, channels)
-        span = ceil_div(grid[0], max(MAX_SPANS // grid[1], 1)) * tile.pixels
-        spans = ceil_div(pixels, span)
-        sizes = {
-            "pixels": pixels,
-            "channels": channels,
-            "BLOCK_P": tile.pixels,
-            "BLOCK_C": tile.channels,
-        }
-        return cls(sizes, grid, span, (spans, grid[1]), _floats(z, spans, 2, channels))
+        channels = z.shape[1]
+        multiprocessors = card_of(z.device).multiprocessors
+        is_small = pixels_of(z) * channels < multiprocessors * TILE_ELEMENTS
+        elements = TILE_ELEMENTS // 4 if is_small else TILE_ELEMENTS
+        tile = Tile.of(channels, elements)
+        if channels <= VECTOR:
+            tile = Tile(elements // VECTOR, VECTOR)
+        tiles, across = tile.grid(pixels_of(z), channels)
+        span = ceil_div(tiles, max(WAVES * multiprocessors // across, 1)) * tile.pixels
+        return cls(z, tile, Parts(pixels_of(z), span))
+
+    def over_tiles(self, kernel: Any, **constants: Any) -> BoundKernel:
+        tiles, across = self.tile.grid(pixels_of(self.z), self.z.shape[1])
+        return self._bind(kernel, (tiles * across,), **constants)
+
+    def over_spans(self, kernel: Any, **constants: Any) -> BoundKernel:
+        grid = ceil_div(self.z.shape[1], self.tile.channels), self.parts.total
+        return self._bind(kernel, grid, span=self.parts.span, **constants)
+
+    def _bind(self, kernel: Any, grid: tuple[int, ...], **constants: Any) -> BoundKernel:
+        return BoundKernel(
+            kernel,
+            grid,
+            self.z.device,
+            pixels=pixels_of(self.z),
+            channels=self.z.shape[1],
+            BLOCK_P=self.tile.pixels,
+            BLOCK_C=self.tile.channels,
+            **constants,
+        )
 
 
-def _floats(z: MapSpec, *shape: int) -> Callable[[], Tensor]:
+def _over_channels(kernel: Any, z: MapSpec, parts: Parts, **constants: Any) -> BoundKernel:
+    return BoundKernel(
+        kernel,
+        (z.shape[1],),
+        z.device,
+        parts=parts.total,
+        pixels=pixels_of(z),
+        BLOCK=FEW_PARTS if parts.total < 4 * FEW_PARTS else MANY_PARTS,
+        **constants,
+    )
+
+
+def _floats(z: MapSpec, *shape: int) -> Callable[..., Tensor]:
     return functools.partial(torch.empty, shape, dtype=torch.float32, device=z.device)
 
 
-def bind_statistics(z_spec: MapSpec, momentum: float) -> Callable[..., Tensor]:
+def bind_table(
+    z_spec: MapSpec, momentum: float, eps: float, parts: Parts | None
+) -> Callable[..., Tensor]:
+    """Gives [4, C]: the rows of `bind_statistics`, and an Epilogue's `scale`.
+
+    With `parts`, each call brings z's moments, and z is not read.
+    """
     work = _Work.of(z_spec)
     channels = z_spec.shape[1]
-    new_statistics = _floats(z_spec, 3, channels)
-    sum_spans = BoundKernel(
-        span_statistics_kernel,
-        work.span_grid,
-        z_spec.device,
-        z_stride=z_spec.stride,
-        span=work.span,
-        **work.sizes,
+    parts = parts or work.parts
+    new_moments = _floats(z_spec, 2, channels, parts.total)
+    new_table = _floats(z_spec, 4, channels)
+    take_moments = work.over_spans(
+        kernels.moments_kernel, z_stride=z_spec.stride, ALIGN=alignment(channels, z_spec.stride)
     )
-    merge_sizes = work.sizes | {"BLOCK_P": MERGE.pixels, "BLOCK_C": MERGE.channels}
-    merge_grid = (ceil_div(channels, MERGE.channels),)
-    merge = BoundKernel(
-        merge_statistics_kernel,
-        merge_grid,
-        z_spec.device,
+    merge = _over_channels(
+        kernels.table_kernel,
+        z_spec,
+        parts,
+        group_pixels=parts.pixels,
+        span=parts.span,
         momentum=momentum,
-        span=work.span,
-        **merge_sizes,
+        eps=float(eps),
     )
 
-    def statistics(
-        z: Tensor, mean: Tensor | None, var: Tensor | None, batches: Tensor | None
+    def tabulate(
+        z: Tensor, mean: Any, var: Any, batches: Any, weight: Any, moments: Tensor | None
     ) -> Tensor:
-        partial = work.new_partial()
-        out = new_statistics()
-        sum_spans(z, partial)
-        merge(partial, out, mean, var, batches)
-        return out
+        if moments is None:
+            moments = new_moments()
+            take_moments(z, moments)
+        table = new_table()
+        merge(moments, table, mean, var, batches, contiguous(weight))
+        return table
 
-    return statistics
+    return tabulate
+
+
+def bind_statistics(z_spec: MapSpec, momentum: float) -> Callable[..., Tensor]:
+    """Gives [3, C]: the mean, and the biased and unbiased variances. Updates any running state."""
+    tabulate = bind_table(z_spec, momentum, eps=1.0, parts=None)
+    return lambda z, mean, var, batches: tabulate(z, mean, var, batches, None, None)[:3]
 
 
 def bind_forward(
     z_spec: MapSpec, residual_spec: MapSpec | None, out_spec: MapSpec
 ) -> Callable[..., Tensor]:
-    work = _Work.of(z_spec)
-    finish = BoundKernel(
-        forward_kernel,
-        work.grid,
-        z_spec.device,
+    residual_stride = residual_spec.stride if residual_spec else 0
+    approximate = may_approximate(out_spec)
+    finish = _Work.of(z_spec).over_tiles(
+        kernels.forward_kernel,
         z_stride=z_spec.stride,
-        residual_stride=residual_spec.stride if residual_spec else 0,
+        residual_stride=residual_stride,
         out_stride=out_spec.stride,
-        **work.sizes,
+        ALIGN=alignment(z_spec.shape[1], z_spec.stride, residual_stride, out_spec.stride),
     )
 
     def forward(z: Tensor, epilogue: Epilogue, residual: Tensor | None, out: Tensor) -> Tensor:
-        finish(z, residual, out, epilogue.gate, *epilogue_args(epilogue).values())
+        finish(z, residual, out, epilogue.gate, *epilogue_args(epilogue, approximate).values())
         return out
 
     return forward
@@ -236,26 +151,59 @@ def bind_forward(
 def bind_backward(
     z_spec: MapSpec, from_batch: bool, gated: bool
 ) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Gives the gradient of z, and [2, C] with those of the weight and the bias."""
     work = _Work.of(z_spec)
+    channels = z_spec.shape[1]
+    approximate = may_approximate(z_spec)
     new_grad_z = z_spec.allocator()
-    sum_spans = BoundKernel(
-        span_gradients_kernel,
-        work.span_grid,
-        z_spec.device,
-        span=work.span,
-        GATED=gated,
-        **work.sizes,
-    )
-    finish = BoundKernel(backward_kernel, work.grid, z_spec.device, GATED=gated, **work.sizes)
+    new_partial = _floats(z_spec, 2, channels, work.parts.total)
+    new_rows = _floats(z_spec, 2, channels)
+    sum_spans = work.over_spans(kernels.gradient_sums_kernel, GATED=gated)
+    merge = _over_channels(kernels.coefficients_kernel, z_spec, work.parts)
+    finish = work.over_tiles(kernels.backward_kernel, GATED=gated)
 
     def backward(grad: Tensor, z: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
-        maps = *map_args(grad), *map_args(z)
-        options = epilogue_args(epilogue).values()
-        partial = work.new_partial()
+        maps: Any = *map_args(grad), *map_args(z)
+        options = *epilogue_args(epilogue, approximate).values(), alignment(channels, *maps[1::2])
+        weight = contiguous(epilogue.weight)
+        partial = new_partial()
+        # NAM goes on to scale its sums, so they are not rounded yet.
+        grads = new_rows() if gated or weight is None else new_rows(dtype=weight.dtype)
+        coefficients = new_rows() if from_batch else None
         grad_z = new_grad_z()
         sum_spans(*maps, partial, *options)
-        sums = partial.sum(0)
-        finish(*maps, sums if from_batch else None, grad_z, *options)
-        return grad_z, sums
+        merge(partial, grads, coefficients, contiguous(epilogue.var), weight, float(epilogue.eps))
+        finish(*maps, coefficients, grad_z, *options)
+        return grad_z, grads
 
     return backward
+
+
+def bind_channel_sums(spec: MapSpec) -> Callable[[Tensor, torch.dtype], Tensor]:
+    """Gives [C], the sums over all pixels, in a dtype: the gradient of a bias."""
+    work = _Work.of(spec)
+    channels = spec.shape[1]
+    new_partial = _floats(spec, 2, channels, work.parts.total)
+    new_rows = _floats(spec, 2, channels)
+    sum_spans = work.over_spans(
+        kernels.gradient_sums_kernel, z=None, z_stride=0, GATED=False, **epilogue_args(NO_EPILOGUE)
+    )
+    merge = _over_channels(
+        kernels.coefficients_kernel,
+        spec,
+        work.parts,
+        coefficients=None,
+        var=None,
+        weight=None,
+        eps=0.0,
+    )
+
+    def channel_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
+        stride: Any = map_args(x)[1]
+        partial = new_partial()
+        rows = new_rows(dtype=dtype)
+        sum_spans(x, stride, partial, alignment(channels, stride))
+        merge(partial, rows)
+        return rows[1]
+
+    return channel_sums
