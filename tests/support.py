@@ -56,3 +56,14 @@ def run_python(*arguments, timeout=1200, **environment):
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def spoil_kernel(monkeypatch, module, binder, spoil):
+    """Kernels that `binder` gives from now on return `spoil(result, *arguments)`."""
+    bind = getattr(module, binder)
+
+    def spoiled(*specs, **options):
+        kernel = bind(*specs, **options)
+        return lambda *arguments: spoil(kernel(*arguments), *arguments)
+
+    monkeypatch.setattr(module, binder, spoiled)

@@ -142,7 +142,7 @@ class ComputeLoss:
     def _total(self, tensors: Sequence[Tensor], compact: bool) -> tuple[Tensor, Tensor]:
         *predictions, targets, anchors, sizes, first_rows, shifts = tensors
         grids = Grids(sizes=sizes, first_rows=first_rows, shifts=shifts)
-        matches = match(targets, anchors, grids, self.hyp["anchor_t"], compact)
+        matches = match(targets, anchors, grids, self.hyp["anchor_t"], compact=compact)
         terms = self._terms(predictions, targets, anchors, grids, matches)
         return terms.sum(0, keepdim=True) * len(predictions[0]), terms.detach()
 

@@ -1,7 +1,7 @@
 """This process's table of proofs. Blocks share one if their forward reads the same from both."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,14 @@ from agrikern.program.guard import Guard
 from agrikern.program.ir import Refusal
 from agrikern.recognize import wiring
 from agrikern.recognize.matchers import MATCHERS, gates
-from agrikern.recognize.modules import Method
+from agrikern.recognize.modules import Method, is_sealed
 from agrikern.recognize.probe import prove
-from agrikern.recognize.proposal import Proven
+from agrikern.recognize.proposal import Proposal, Proven
 from agrikern.recognize.reads import Reads, State
 from agrikern.recognize.trace import trace
 from agrikern.runtime.threads import in_fresh_thread
+
+Matcher = Callable[[nn.Module, int | None], Iterator[Proposal]]
 
 MAX_PROOFS = 256  # of one method and prover; the oldest goes first
 MAX_READS = 16
@@ -38,7 +40,7 @@ def recognize(block: nn.Module, method: Method, arity: int | None, guard: Guard)
     traced = _look_up(("trace", arity), block, method, guard, by_tracing)
     reasons = []
     # Of the probed kinds, only CBAM is ever split into children that do all the work.
-    for match in MATCHERS if isinstance(traced, str) else (gates.match,):
+    for match in _matchers(block, MATCHERS if isinstance(traced, str) else (gates.match,)):
         for number, proposal in enumerate(match(block, arity)):
             if any(guard.has_hooks(part) for part in list(block.modules())[1:]):
                 reasons.append("one of its parts has hooks")
@@ -55,8 +57,15 @@ def recognize(block: nn.Module, method: Method, arity: int | None, guard: Guard)
 
 def likely_arities(block: nn.Module) -> list[int | None]:
     """Whether a block is given one map or a list, and of how many, is only known at its call."""
-    proposed = [n for n in ARITIES if any(next(match(block, n), None) for match in MATCHERS)]
+    matchers = _matchers(block, MATCHERS)
+    proposed = [n for n in ARITIES if any(next(match(block, n), None) for match in matchers)]
     return proposed or [None, 2, 3]
+
+
+def _matchers(block: nn.Module, matchers: Sequence[Matcher]) -> Sequence[Matcher]:
+    """None for a block with lazy or scripted parts, which have no shapes or cannot be copied."""
+    is_lazy = any(map(nn.parameter.is_lazy, (*block.parameters(), *block.buffers())))
+    return () if is_lazy or any(map(is_sealed, list(block.modules())[1:])) else matchers
 
 
 def _look_up(

@@ -21,4 +21,7 @@ def in_fresh_thread(function: Callable[[], T]) -> T:
 
     # Not an executor, which takes no work once the main thread has ended.
     Thread(target=work).start()
-    return outcome.result()
+    try:
+        return outcome.result()
+    finally:
+        outcome = Future[T]()  # an error's traceback would hold the caller's frames in a cycle

@@ -19,6 +19,7 @@ from agrikern.recognize.modules import (
     unwrapped,
 )
 from agrikern.recognize.proofs import likely_arities, recognize
+from agrikern.recognize.purity import is_library
 from agrikern.swap.hosts.ultralytics import is_facade, set_training_callback
 from agrikern.swap.wrapper import wrap
 
@@ -39,7 +40,9 @@ def _methods(block: nn.Module) -> Iterator[tuple[type, str]]:
     """Its classes' own forwards. The hosts' `fuse()` switches an instance from one to another."""
     loops = [name for name in LOOP_METHODS if hasattr(block, name)] if has_layer_loop(block) else []
     for cls in type(block).__mro__:
-        for name, method in list(vars(cls).items()) if not is_torch_class(cls) else ():
+        if is_torch_class(cls) or is_library(cls.__module__):
+            continue
+        for name, method in list(vars(cls).items()):
             is_entry = name == loops[0] if loops else "forward" in name
             if is_entry and isinstance(method, FunctionType):
                 yield cls, name

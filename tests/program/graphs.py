@@ -39,10 +39,10 @@ class Graph(TorchDispatchMode):
         if name in WAITS:
             raise RuntimeError("operation not permitted when stream is capturing")
         given = args, kwargs or {}
+        self.read.update(map(_address, _tensors(given)))
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **given[1])
         aliases = tree_map_only(torch.Tensor, torch.Tensor.detach, given)
-        self.read.update(map(_address, _tensors(given)))
         originals = {}
 
         def spared(x):

@@ -70,8 +70,9 @@ def test_compiles_as_one_graph_in_training(network, wrap_first):
     agrikern.accelerate(compiled)
     for size in SIZES[:2]:
         x = torch.randn(2, 3, *size)
-        results = [(y := run(x), gradients(network, y)) for run in (compiled, network)]
-        assert error(*results) < 2e-3
+        result = (y := compiled(x), gradients(network, y))
+        with agrikern.use_backend("reference"):
+            assert error(result, (y := network(x), gradients(network, y))) < 2e-4
 
 
 def test_activation_checkpointing(network):

@@ -1,7 +1,7 @@
 """Every declared case passes on every backend here, and a wrong kernel does not."""
 
+import importlib
 import json
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -14,6 +14,7 @@ from agrikern.ops.norm_act import cpu as norm_cpu
 from agrikern.parity.case import Call, Case
 from agrikern.testing import verify
 from agrikern.testing.catalog import is_model, select
+from tests.support import spoil_kernel
 
 TARGETS = verify.targets()
 BEST_CPU = [target for target in TARGETS if target.side == "cpu"][-1:]
@@ -59,28 +60,25 @@ def outcome_of(name, mode):
     ],
 )
 def test_wrong_kernel_fails(monkeypatch, function, spoil, named):
-    right = getattr(norm_cpu, function)
-    monkeypatch.setattr(norm_cpu, function, lambda *args: spoil(right(*args)))
+    spoil_kernel(monkeypatch, norm_cpu, f"bind_{function}", lambda result, *_: spoil(result))
     outcome = outcome_of("op/norm_act/relu-17", "training")
     assert outcome.status == "failed"
     assert outcome.detail.startswith(named)
 
 
 def test_wrong_running_statistics_fail(monkeypatch):
-    def spoiled(z, tracking):
-        statistics = right(z, tracking)
-        tracking.var.mul_(1.0001)
+    def spoil(statistics, z, mean, var, batches):
+        var.mul_(1.0001)
         return statistics
 
-    right = norm_cpu.statistics
-    monkeypatch.setattr(norm_cpu, "statistics", spoiled)
+    spoil_kernel(monkeypatch, norm_cpu, "bind_statistics", spoil)
     outcome = outcome_of("op/norm_act/relu-17", "training")
     assert outcome.status == "failed"
     assert outcome.detail.startswith("bn.running_var")
 
 
 def test_kernel_that_raises_fails(monkeypatch):
-    monkeypatch.setattr(conv_cpu, "forward", lambda *_: 1 / 0)
+    spoil_kernel(monkeypatch, conv_cpu, "bind_forward", lambda *_: 1 / 0)
     assert outcome_of("op/conv/dilated", "inference").detail.startswith("ZeroDivisionError")
 
 
@@ -95,7 +93,7 @@ def test_inconclusive_check_is_not_reported_as_passed(command, tmp_path, monkeyp
         return simam((x + 100) - 100)
 
     case = Case("op/cancelling", lambda: Call(cancelling), [(2, 8, 6, 6)])
-    monkeypatch.setattr(sys.modules["agrikern.cli.verify"], "select", lambda _: [case])
+    monkeypatch.setattr(importlib.import_module("agrikern.cli.verify"), "select", lambda _: [case])
     status, out, _ = command("verify --target baseline --json r.json --junit r.xml")
     assert status == 1
     assert "INCONCLUSIVE op/cancelling [baseline-bfloat16-inference]" in out

@@ -8,7 +8,7 @@ from agrikern.parity.rule import Setting
 from agrikern.timing import clock
 from agrikern.timing.bench import Options, measure
 from agrikern.timing.contenders import Workload
-from tests.support import error, kernels_run
+from tests.support import error, kernels_run, spoil_kernel
 
 CASE = Case("layer/small", lambda: layers.C3(32, 32), [(2, 32, 40, 40)], timed=True)
 
@@ -38,8 +38,7 @@ def test_training_keeps_less_than_eager():
 
 
 def test_case_that_fails_parity_gets_no_time(monkeypatch):
-    right = norm_cpu.forward
-    monkeypatch.setattr(norm_cpu, "forward", lambda *args: right(*args) + 0.01)
+    spoil_kernel(monkeypatch, norm_cpu, "bind_forward", lambda y, *_: y + 0.01)
     result = measure(CASE, Setting(), Options(seconds=0))
     assert not result.passed
     assert not result.milliseconds

@@ -15,11 +15,8 @@ from torch import Tensor
 from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.dispatch import Op
 from agrikern.ops.encoding import reference
-from agrikern.ops.layout import as_read as as_read
 from agrikern.ops.layout import channels_last
 from agrikern.ops.operation import Operation, Run
-from agrikern.ops.operation import converting as converting
-from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.backend import without_autocast
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import (

@@ -12,17 +12,13 @@ from agrikern.ops import recompute
 from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
-from agrikern.ops.layout import in_layout as in_layout
 from agrikern.ops.norm import Epilogue, Norm, norm_operands, with_operands
 from agrikern.ops.norm_act.bound import as_planned
 from agrikern.ops.norm_gate import reference
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph
-from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import MapSpec, check_map, widened
-from agrikern.runtime.maps import is_channels_last as is_channels_last
-from agrikern.runtime.maps import new_map as new_map
 
 OP = Op("norm_gate")
 
@@ -39,7 +35,12 @@ def nam(x: Tensor, norm: Norm) -> Tensor:
 
 def gate_table(gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, eps: float) -> Tensor:
     """The `gate` of an Epilogue."""
-    shares = reference.shares(gamma)
+    return _table(reference.shares(gamma), gamma, beta, mean, var, eps)
+
+
+def _table(
+    shares: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor, eps: float
+) -> Tensor:
     scale = shares * gamma * (widened(var) + eps).rsqrt()
     return torch.stack((widened(mean), scale, shares * beta))
 
@@ -103,7 +104,7 @@ class _BoundNam:
         self._new_output = z.allocator()
 
     def state(self, z: Tensor, *operands: Any) -> tuple[Tensor, ...]:
-        """γ, β, and the mean and variance to use. In training it tracks z's statistics."""
+        """The shares, γ, β, and the mean and variance to use. Training tracks z's statistics."""
         gamma, beta, mean, var, _ = operands
         if self.from_batch:
             mean, var, unbiased_var = self.statistics(z, None, None, None).unbind()
@@ -113,18 +114,19 @@ class _BoundNam:
                 unbiased_var = var * (z.numel() / (z.numel() - 1))
             norm: Any = with_operands(self.settings, *operands)
             norm.track(mean, unbiased_var)
-        return gamma, beta, mean, var
+        return reference.shares(gamma), gamma, beta, mean, var
 
     def apply(self, z: Tensor, table: Tensor) -> Tensor:
         gate = table.expand(3, self.z.shape[1]).contiguous() if self.is_pooled else table
         return self._finish(z, Epilogue(gate=gate), None, self._new_output())
 
-    def forward(self, z: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, var: Tensor) -> Tensor:
-        return self.apply(z, gate_table(gamma, beta, mean, var, self.settings.eps))
+    def forward(self, z: Tensor, *state: Any) -> Tensor:
+        return self.apply(z, _table(*state, eps=self.settings.eps))  # type: ignore[misc]
 
     def recompute(self, packing: recompute.Packing, *tensors: Any) -> Tensor:
-        (z,) = recompute.unpack(tensors[4:], packing)
-        return self.forward(as_planned(z, self.z), *tensors[:4])
+        shares, gamma, beta, mean, var, *kept = tensors
+        (z,) = recompute.unpack(kept, packing)
+        return self.forward(as_planned(z, self.z), shares, gamma, beta, mean, var)
 
 
 class _Nam(torch.autograd.Function):
@@ -144,10 +146,9 @@ class _Nam(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         bound: _BoundNam = ctx.bound
-        gamma, beta, mean, var, *kept = saved
+        shares, gamma, beta, mean, var, *kept = saved
         z = channels_last(*recompute.unpack(kept, ctx.packing))
         eps = bound.settings.eps
-        shares = reference.shares(gamma)
         weight = shares * gamma
         vectors = [v.expand(z.shape[1]) for v in (mean, var, weight, shares * beta)]
         grad_z, sums = bound.backward(channels_last(grad), z, Epilogue(*vectors, eps))  # type: ignore[call-arg]

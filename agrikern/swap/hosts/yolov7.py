@@ -47,7 +47,7 @@ def notes(model: nn.Module) -> list[str]:
             "kernel. Pass --no-trace, as `agrikern run` does."
         )
     # Blocks without a detector around them may be on their way into any host.
-    has_implicit_layers = any({"ia", "im"} <= block._modules.keys() for block in blocks)
+    has_implicit_layers = any({"ia", "im"}.issubset(block._modules.keys()) for block in blocks)
     is_yolov7 |= has_implicit_layers or not any(map(has_layer_loop, blocks))
     if is_yolov7 and (names := untrained_by_yolov7(model)):
         more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
