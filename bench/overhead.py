@@ -2,10 +2,12 @@
 
     python -m bench.overhead [--json FILE]
 
-The GPU column runs the GPU path on CPU tensors, with our kernels' launches left out. PyTorch's own
-ops run on the CPU in every column.
+The GPU columns are calls that are not replayed, run on CPU tensors. By default such a call leaves
+small maps to PyTorch. "GPU kernels" is the path of large maps, with each of our launches counted at
+its cost. PyTorch's own ops run on the CPU in every column. At inference every side has BN folded.
 """
 
+import time
 from functools import partial
 from unittest.mock import patch
 
@@ -13,11 +15,14 @@ import torch
 import triton
 import typer
 
+import agrikern
 from agrikern import layers
 from agrikern.cli.output import JsonPath, print_table, write_json
 from agrikern.parity import first_use
 from agrikern.parity.rule import Setting
+from agrikern.program.plan import Context
 from agrikern.runtime import backend, cuda_launch
+from agrikern.swap import region
 from agrikern.timing import clock
 from agrikern.timing.contenders import Workload
 
@@ -31,22 +36,37 @@ BLOCKS = {
 }
 
 
+LAUNCH_SECONDS = 9e-6  # of a compiled Triton handle, on the Xeon beside an H100
+
+
+def launch(*_, **__):
+    end = time.perf_counter() + LAUNCH_SECONDS
+    while time.perf_counter() < end:
+        pass
+
+
 def microseconds(block, mode):
     work = Workload(block, [torch.randn(1, 16, 4, 4)], Setting(mode=mode), is_model=False)
     runs = {
-        name: work.runner(work.setting.module(block), True, side)
-        for name, side in (("eager", "reference"), ("CPU", "cpu"), ("GPU", "gpu"))
+        "eager": work.runner(agrikern.restore(work.baseline(True)), channels_last=True),
+        "CPU": work.runner(work.baseline(True), channels_last=True),
+        "GPU": work.runner(work.baseline(True), channels_last=True, backend="cpu"),
+        "GPU kernels": work.runner(work.baseline(True), channels_last=True, backend="gpu"),
     }
+
+    def context(settings, _):
+        """The "cpu" back end only marks the column that stands for a GPU's default."""
+        return Context(settings, is_host_bound=settings[0] == "cpu")
+
     with (
-        patch.object(triton.JITFunction, "__getitem__", lambda *_: lambda *_, **__: None),
-        patch.object(cuda_launch, "submit", lambda *_: None),
+        patch.object(region, "Context", context),
+        patch.object(triton.JITFunction, "__getitem__", lambda *_: launch),
+        patch.object(cuda_launch, "submit", launch),
         patch.object(first_use, "passed", lambda *_: True),
         patch.object(backend, "gpu_kernels_take_cpu_tensors", True),
     ):
-        return {
-            name: round(1e6 * t)
-            for name, t in clock.medians(runs, torch.device("cpu"), 0.3).items()
-        }
+        seconds = clock.medians(runs, torch.device("cpu"), 0.3)
+    return {name: round(1e6 * median) for name, median in seconds.items()}
 
 
 def main(json: JsonPath = None):

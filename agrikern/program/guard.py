@@ -150,7 +150,7 @@ class Guard:
             # Equal values in new objects, such as a rate that a schedule sets on every step.
             entries.values = list(map(call, entries.getters, entries.keys, repeat(ABSENT)))
             self._own = {key: root.__dict__.get(key, ABSENT) for key in own}
-        tensors = list(map(call, self._slots.getters, self._slots.keys))
+        tensors = list(map(call, self._slots.getters, self._slots.keys, repeat(None)))
         holds = (
             not any(chain.from_iterable(map(_hooks, self._unhooked.values())))
             and all(map(any, map(_hooks, self._hooked.values())))

@@ -21,6 +21,7 @@ class Value:
     is_weight: bool = False  # a parameter, a buffer, or computed from those alone
 
 
+Operand = Any  # a Value, where an operation's field is typed as the tensor that it stands for
 SELF = Value("self")  # the program's own module
 
 
@@ -35,11 +36,11 @@ class Node:
         return cls(op, (Value(is_weight=True),), block)
 
     @property
-    def output(self) -> Value:
+    def output(self) -> Operand:
         return self.outputs[0]
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[Operand]:
         return [x for x in self.op.operands() if type(x) is Value]
 
 
@@ -61,12 +62,12 @@ class Segment:
     def with_nodes(self, nodes: Sequence[Node]) -> "Segment":
         return Segment(list(nodes), self.outputs)
 
-    def producers(self) -> dict[Value, Node]:
+    def producers(self) -> dict[Operand, Node]:
         return {value: node for node in self.nodes for value in node.outputs}
 
-    def readers(self) -> dict[Value, list[Node | None]]:
+    def readers(self) -> dict[Operand, list[Node | None]]:
         """One entry for each read. None stands for the code after the segment."""
-        readers: dict[Value, list[Node | None]] = defaultdict(list)
+        readers: dict[Operand, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
                 readers[value].append(node)

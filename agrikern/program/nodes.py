@@ -56,7 +56,7 @@ class Add(PyTorchNode):
     def operands(self) -> tuple[Any, ...]:
         return self.first, self.second
 
-    def reference(self, first: Any, second: Any) -> Any:  # type: ignore[override]
+    def reference(self, first: Any, second: Any) -> Any:
         return add_to_first(first, second) if self.keeps_dtype else first + second
 
 
@@ -86,7 +86,7 @@ class Split(PyTorchNode):
     x: Any
     sizes: int | tuple[int, ...]
 
-    def reference(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def reference(self, x: Tensor) -> tuple[Tensor, ...]:
         if not isinstance(self.sizes, int):
             return x.split_with_sizes(self.sizes, 1)
         parts = x.chunk(self.sizes, 1)
@@ -104,7 +104,7 @@ class ToChannelsLast(Operation):
 
     x: Any
 
-    def reference(self, x: Any) -> Any:  # type: ignore[override]
+    def reference(self, x: Any) -> Any:
         return x
 
     def plan(self) -> Run | None:
@@ -117,7 +117,7 @@ class ToContiguous(PyTorchNode):
 
     x: Any
 
-    def reference(self, x: Any) -> Any:  # type: ignore[override]
+    def reference(self, x: Any) -> Any:
         return in_layout(x, keep_channels_last=False) if is_plain(x) and is_map(x) else x
 
 

@@ -21,8 +21,10 @@ def stand_in(module: M) -> M:
     for name, value in module.__dict__.items():
         if isinstance(value, MethodType) and value.__self__ is module:
             value = MethodType(value.__func__, twin)
+        elif isinstance(value, dict) and "_hooks" in name:
+            value = type(value)()
         elif isinstance(value, dict | list | set | np.ndarray):
-            value = type(value)() if "_hooks" in name else copy.copy(value)
+            value = copy.copy(value)
         twin.__dict__[name] = value
     twin.__dict__.update({FLAG: False, CACHE: None, "_compiled_call_impl": None})
     return twin

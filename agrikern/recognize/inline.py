@@ -71,7 +71,7 @@ class Inliner:
         return result
 
     def inline(self, scope: Scope, method: Method, x: Any) -> tuple[Any, tuple[int, int] | None]:
-        """Adds the nodes of `method(module, x)`. Gives the result, and the only size it holds for."""
+        """Adds the nodes of `method(module, x)`. Gives the result, and any size it is tied to."""
         compilation = scope.compilation
         if is_torch_class(type(scope.module)):
             return stock.emit(scope, x), None

@@ -25,7 +25,7 @@ def is_torch_class(cls: type) -> bool:
 
 
 def is_sealed(module: nn.Module) -> bool:
-    """Whether its call may do anything but run `forward` on its attributes, as TorchScript's does."""
+    """Whether its call may do more than run `forward`, as TorchScript's does."""
     return isinstance(module, ScriptModule) or type(module).__call__ is not nn.Module.__call__
 
 

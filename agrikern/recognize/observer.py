@@ -105,7 +105,7 @@ def _read_line(code: CodeType, number: int) -> _Line:
 
 
 class _Journal:
-    """Takes a guard's place during a run, to find what the forward changed and to change it back."""
+    """Takes a guard's place during a run, to find and undo what the forward changed."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[int, Any], tuple[Any, Any, Any, Any]] = {}

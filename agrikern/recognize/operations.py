@@ -60,7 +60,7 @@ def _watched_size(questions: list[Any], may_compare: bool) -> type:
 
 class SizeQuestions(TorchFunctionMode):
     def __init__(self, may_compare: bool) -> None:
-        """With `may_compare`, testing two sizes for equality is no question, since a cache does it."""
+        """`may_compare` allows testing two sizes for equality, as a cache does."""
         super().__init__()
         self.questions: list[Any] = []
         self._size = _watched_size(self.questions, may_compare)

@@ -1,7 +1,7 @@
 """This process's table of proofs. Blocks share one if their forward reads the same from both."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from agrikern.recognize.matchers import MATCHERS, gates
 from agrikern.recognize.modules import Method, is_sealed
 from agrikern.recognize.probe import prove
 from agrikern.recognize.proposal import Proposal, Proven
-from agrikern.recognize.reads import Reads, State
+from agrikern.recognize.reads import Key, Reads, State
 from agrikern.recognize.trace import trace
 from agrikern.runtime.threads import in_fresh_thread
 
@@ -26,7 +26,7 @@ MAX_READS = 16
 ARITIES = (None, *range(1, 9))
 
 # For a method and a way of proving it: each set of reads, and by their values a proof or a reason.
-_proofs: dict[Hashable, list[tuple[Reads, dict[Hashable, Proven | str]]]] = {}
+_proofs: dict[Key, list[tuple[Reads, dict[Key, Proven | str]]]] = {}
 _lock = threading.Lock()
 
 
@@ -69,7 +69,7 @@ def _matchers(block: nn.Module, matchers: Sequence[Matcher]) -> Sequence[Matcher
 
 
 def _look_up(
-    way: Hashable, block: nn.Module, method: Method, guard: Guard, prover: Callable[[Reads], Proven]
+    way: Key, block: nn.Module, method: Method, guard: Guard, prover: Callable[[Reads], Proven]
 ) -> Proven | str:
     name = (way, getattr(method, "__code__", method), type(block))
     with _lock:
@@ -93,9 +93,8 @@ def _look_up(
         return result if isinstance(result, str) else str(refusal)
     with _lock:
         entries = _proofs[name]
-        proofs = next((proofs for other, proofs in entries if other.is_like(reads)), None)
-        if proofs is None:
-            proofs = {}
+        proofs = next((proofs for other, proofs in entries if other.is_like(reads)), {})
+        if not proofs:
             entries[:] = [(reads, proofs), *entries[: MAX_READS - 1]]
         if len(proofs) >= MAX_PROOFS:
             del proofs[next(iter(proofs))]

@@ -2,7 +2,7 @@
 
 import builtins
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from types import (
@@ -26,6 +26,8 @@ from agrikern.program.ir import Refusal
 from agrikern.recognize.modules import BOOKKEEPING, STORES, is_sealed, is_torch_class, unwrapped
 from agrikern.recognize.purity import is_library, is_pure
 
+Key = object  # hashable, and equal for two blocks whose forward reads the same
+
 MAX_MEMBERS = 512  # of a container or an array that the guard compares on every call
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _HEAP_TYPE = 1 << 9  # a flag of classes that Python code defines
@@ -40,7 +42,7 @@ class Reads:
 
     names: set[str] = field(default_factory=set)  # of attributes
     asked: set[str] = field(default_factory=set)  # those whose absence matters too
-    # A global and the attributes that follow it, such as np.random.rand, with where it is looked up.
+    # A global and its attributes, such as np.random.rand, with where it is looked up.
     chains: dict[tuple[int, tuple[str, ...]], dict[str, Any]] = field(default_factory=dict)
     codes: set[CodeType] = field(default_factory=set)  # that ran
     any_name: bool = False  # it computes a name, or lists a module's members
@@ -70,9 +72,9 @@ class State:
         self._seen: dict[int, int] = {}
         self._names = sorted(reads.names - reads.ignored - BOOKKEEPING)
         chains = [self._chain(space, names) for (_, names), space in reads.chains.items()]
-        self.key: Hashable = (self.visit(method, "forward"), self.visit(block, "self"), *chains)
+        self.key: Key = (self.visit(method, "forward"), self.visit(block, "self"), *chains)
 
-    def _chain(self, space: dict[str, Any], names: tuple[str, ...]) -> Hashable:
+    def _chain(self, space: dict[str, Any], names: tuple[str, ...]) -> Key:
         value = self.guard.entry(space, names[0])
         if value is ABSENT:
             value = vars(builtins).get(names[0], ABSENT)
@@ -86,7 +88,7 @@ class State:
             raise Refusal(f"its forward reads {label}, which cannot be watched")
         return self.visit(value, label)
 
-    def visit(self, value: Any, label: str) -> Hashable:
+    def visit(self, value: Any, label: str) -> Key:
         cls = type(value)
         if value is ABSENT or is_scalar(value) or cls in (torch.Size, torch.memory_format, _FIELD):
             return cls, value
@@ -112,7 +114,7 @@ class State:
         self._seen[id(value)] = len(self._seen)
         return self._first_visit(value, label)
 
-    def _first_visit(self, value: Any, label: str) -> Hashable:
+    def _first_visit(self, value: Any, label: str) -> Key:
         if isinstance(value, nn.Module):
             return self._module(value, label)
         if isinstance(value, FunctionType) and not is_library(value.__module__ or ""):
@@ -132,14 +134,14 @@ class State:
         members = self._members(value, label) if isinstance(value, _COLLECTIONS) else ()
         return cls, members, self._attributes(value, getattr(value, "__dict__", {}))
 
-    def _members(self, container: Any, label: str) -> Hashable:
+    def _members(self, container: Any, label: str) -> Key:
         if len(container) > MAX_MEMBERS:
             raise Refusal(f"its forward reads {label}, which is too large to watch")
         self.guard.members(container, label)
         members = dict.items(container) if isinstance(container, dict) else container
         return tuple([self.visit(member, label) for member in members])
 
-    def _function(self, function: FunctionType) -> Hashable:
+    def _function(self, function: FunctionType) -> Key:
         code = function.__code__
         if code not in self.reads.codes:
             return code
@@ -151,7 +153,7 @@ class State:
         ]
         return code, id(function.__globals__), self.visit(tuple(defaults), "a default"), *contents
 
-    def _loose_tensor(self, tensor: Tensor, label: str) -> Hashable:
+    def _loose_tensor(self, tensor: Tensor, label: str) -> Key:
         """One that no module holds as an attribute, or that holds no real numbers."""
         if not self.reads.bakes_tensors:
             self.guard.slot({label: tensor}, label)
@@ -160,7 +162,7 @@ class State:
             raise Refusal(f"its forward reads the tensor {label}, which cannot be watched")
         return Tensor, repr(self.guard.content(tensor.tolist))
 
-    def _class_attribute(self, cls: type, name: str) -> Hashable:
+    def _class_attribute(self, cls: type, name: str) -> Key:
         """Every definition of the name, since `super()` may reach any of them."""
         found = []
         for base in cls.__mro__:
@@ -179,9 +181,7 @@ class State:
                 )
         return tuple(found)
 
-    def _attributes(
-        self, owner: Any, members: Mapping[str, Any], all_names: bool = False
-    ) -> Hashable:
+    def _attributes(self, owner: Any, members: Mapping[str, Any], all_names: bool = False) -> Key:
         cls = type(owner)
         stores = [members, *(members[name] for name in STORES if isinstance(owner, nn.Module))]
         names = self._names
@@ -203,7 +203,7 @@ class State:
                 facts.append((name, self._class_attribute(cls, name)))
         return tuple(facts)
 
-    def _stored(self, store: Mapping[str, Any], name: str) -> Hashable:
+    def _stored(self, store: Mapping[str, Any], name: str) -> Key:
         value = store[name]
         if type(value) in PLAIN_TENSORS:
             self.guard.slot(store, name)
@@ -215,7 +215,7 @@ class State:
             raise Refusal(f"its {name} is a {type(value).__name__}")
         return self.visit(self.guard.entry(store, name), name)
 
-    def _module(self, module: nn.Module, label: str) -> Hashable:
+    def _module(self, module: nn.Module, label: str) -> Key:
         cls = type(module)
         if module is not self._block:
             self._own = self._own or set(map(id, self._block.modules()))
@@ -228,7 +228,7 @@ class State:
         runs = self.reads.descendants
         # PyTorch's own forward may read any attribute, and its frames are not observed.
         is_stock = any(is_torch_class(base) and base is not nn.Module for base in cls.__mro__)
-        children: Hashable = ()
+        children: Key = ()
         if runs or self.reads.any_name or isinstance(module, CONTAINERS):
             self.guard.members(self.guard.entry(members, "_modules"), label)
             for name in ("_parameters", "_buffers"):

@@ -58,7 +58,8 @@ class Scope:
         """Of a conv."""
         options = [self.setting(name) for name in ("stride", "padding", "dilation", "groups")]
         try:
-            return Geometry.of(*(torch.tensor(option).tolist() for option in options))
+            plain: list[Any] = [torch.tensor(option).tolist() for option in options]
+            return Geometry.of(*plain)
         except (TypeError, ValueError, RuntimeError):
             raise Refusal("no kernel takes its stride or padding") from None
 

@@ -105,10 +105,14 @@ class _Recorder(TorchFunctionMode):
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.cat, torch.concat), _Recorder.cat),
-    **dict.fromkeys((torch.chunk, Tensor.chunk), _Recorder.chunk),
-    **dict.fromkeys((torch.split, Tensor.split), _Recorder.split),
-    **dict.fromkeys((torch.add, Tensor.add), _Recorder.add),
+    torch.cat: _Recorder.cat,
+    torch.concat: _Recorder.cat,
+    torch.chunk: _Recorder.chunk,
+    Tensor.chunk: _Recorder.chunk,
+    torch.split: _Recorder.split,
+    Tensor.split: _Recorder.split,
+    torch.add: _Recorder.add,
+    Tensor.add: _Recorder.add,
     Tensor.add_: _Recorder.add_,
 }
 

@@ -29,9 +29,9 @@ def emit(trace: Trace, scope: Scope, x: Any) -> Any:
         ):
             raise Refusal("its forward computes with a list")
         if event.op == "add_":
-            scope.overwrite(
-                given[0], Add(*given, keeps_dtype=True), Opaque(Tensor.add_, tuple(given))
-            )
+            target, term = given
+            in_place = Opaque(Tensor.add_, (target, term))
+            scope.overwrite(target, Add(target, term, keeps_dtype=True), in_place)
         elif event.op == "split":
             parts = scope.add_several(Split(given, event.detail), count=len(event.outputs))
             held.update(zip(event.outputs, parts, strict=True))

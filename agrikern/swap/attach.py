@@ -49,7 +49,7 @@ def _methods(block: nn.Module) -> Iterator[tuple[type, str]]:
 
 
 def entry_method(block: nn.Module) -> Method:
-    """The plain function that holds the block's computation. Raises Refusal if we cannot wrap it."""
+    """The plain function that holds the block's computation. Raises Refusal if none does."""
     names = [name for _, name in _methods(block)]
     bound = getattr(block, names[0] if names and names[0] in LOOP_METHODS else "forward")
     wrappable = [unwrapped(vars(cls)[name]) for cls, name in _methods(block)]

@@ -24,7 +24,7 @@ from agrikern.runtime.maps import is_channels_last
 
 
 class Snapshot(dict[int, tuple[Tensor, Tensor]]):
-    """The flag of a frozen model's blocks. By id: each tensor that was cast, and its earlier self."""
+    """The flag of a frozen model's blocks. By id: each cast tensor, and its earlier value."""
 
     def __bool__(self) -> bool:
         return True

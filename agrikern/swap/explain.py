@@ -163,5 +163,5 @@ def _kernels(
     kernels: dict[str, list[str]] = {}
     for choice in choices:
         block = choice.block and choice.block()
-        kernels.setdefault(names.get(block, prefix), []).append(str(choice))  # type: ignore[arg-type]
+        kernels.setdefault(names.get(block, prefix), []).append(str(choice))
     return kernels

@@ -76,7 +76,7 @@ def enter(block: nn.Module, method: Method, x: Any) -> Any:
     if not inputs:
         return DECLINED
 
-    programs = block.__dict__.get(CACHE)
+    programs: Any = block.__dict__.get(CACHE)
     original = programs.owner() if type(programs) is Programs else None
     is_replica = original is not block and original is not None and "_is_replica" in block.__dict__
     if original is not block and not is_replica:

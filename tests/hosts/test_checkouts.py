@@ -69,7 +69,8 @@ def check(optimizer, *_):
     assert len(held) == len(set(held))
     norms = [m for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)]
     assert not decayed & {id(norm.weight) for norm in norms}
-    told = agrikern.swap.hosts.yolov7.untrained_by_yolov7(model) if agrikern.explain(model).notes else []
+    from agrikern.swap.hosts.yolov7 import untrained_by_yolov7
+    told = untrained_by_yolov7(model) if agrikern.explain(model).notes else []
     assert missed == told, (missed, told)
     print("missed:", len(missed))
     sys.exit()

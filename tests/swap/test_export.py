@@ -72,7 +72,8 @@ def test_compiles_as_one_graph_in_training(network, wrap_first):
         x = torch.randn(2, 3, *size)
         result = (y := compiled(x), gradients(network, y))
         with agrikern.use_backend("reference"):
-            assert error(result, (y := network(x), gradients(network, y))) < 2e-4
+            y = network(x)
+        assert error(result, (y, gradients(network, y))) < 2e-4
 
 
 def test_activation_checkpointing(network):

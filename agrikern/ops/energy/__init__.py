@@ -32,7 +32,7 @@ class SimAM(Operation):
     x: Tensor
     regularizer: float
 
-    def reference(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Tensor) -> Tensor:
         return reference.simam(x, self.regularizer)
 
     def check(self) -> None:

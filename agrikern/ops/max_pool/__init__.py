@@ -35,7 +35,7 @@ class MaxPool(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.x, self.recipe
 
-    def reference(self, x: Tensor, _: Any) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Tensor, _: Any) -> Tensor:
         return reference.max_pool_2x2(x)
 
     def check(self) -> None:

@@ -58,7 +58,7 @@ class Nam(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.x, self.table, self.recipe, *norm_operands(self.norm)
 
-    def reference(self, x: Tensor, table: Any, _: Any, *norm: Any) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Tensor, table: Any, _: Any, *norm: Any) -> Tensor:
         if table is not None:
             return reference.apply_gate(x, table)
         return reference.nam(x, with_operands(self.norm, *norm))

@@ -6,13 +6,13 @@ from agrikern.ops.activation import IDENTITY
 from agrikern.ops.atrous import SwitchableAtrous
 from agrikern.ops.conv import Conv
 from agrikern.ops.norm_act import NormAct
-from agrikern.program.ir import Node, Segment, Value
+from agrikern.program.ir import Node, Operand, Segment
 
 
 def fuse_epilogues(segment: Segment) -> Segment:
     readers = segment.readers()
     nodes: list[Node] = []
-    places: dict[Value, int] = {}
+    places: dict[Operand, int] = {}
     for node in segment.nodes:
         tail = node.op
         place = places.get(tail.x) if type(tail) is NormAct and len(readers[tail.x]) == 1 else None

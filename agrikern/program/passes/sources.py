@@ -7,7 +7,7 @@ from typing import Any
 from agrikern.ops.bifpn import WeightedSum
 from agrikern.ops.conv import Conv, phases
 from agrikern.ops.conv.arguments import Source
-from agrikern.program.ir import Node, Segment, Value
+from agrikern.program.ir import Node, Operand, Segment, Value
 from agrikern.program.nodes import Concat
 
 
@@ -43,7 +43,7 @@ def _expanded(source: Source, parts: Sequence[Source] | None) -> list[Source]:
 def read_sources_in_place(segment: Segment) -> Segment:
     """A concatenation is written only if one of its readers cannot read its parts."""
     readers = segment.readers()
-    unwritten: dict[Value, Sequence[Source]] = {}
+    unwritten: dict[Operand, Sequence[Source]] = {}
     nodes = []
     for node in segment.nodes:
         op = node.op
