@@ -1,7 +1,7 @@
 """This process's table of proofs. Blocks share one if their forward reads the same from both."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,19 +12,21 @@ from agrikern.program.guard import Guard
 from agrikern.program.ir import Refusal
 from agrikern.recognize import wiring
 from agrikern.recognize.matchers import MATCHERS, gates
-from agrikern.recognize.modules import Method
+from agrikern.recognize.modules import Method, is_sealed
 from agrikern.recognize.probe import prove
-from agrikern.recognize.proposal import Proven
-from agrikern.recognize.reads import Reads, State
+from agrikern.recognize.proposal import Proposal, Proven
+from agrikern.recognize.reads import Key, Reads, State
 from agrikern.recognize.trace import trace
 from agrikern.runtime.threads import in_fresh_thread
+
+Matcher = Callable[[nn.Module, int | None], Iterator[Proposal]]
 
 MAX_PROOFS = 256  # of one method and prover; the oldest goes first
 MAX_READS = 16
 ARITIES = (None, *range(1, 9))
 
 # For a method and a way of proving it: each set of reads, and by their values a proof or a reason.
-_proofs: dict[Hashable, list[tuple[Reads, dict[Hashable, Proven | str]]]] = {}
+_proofs: dict[Key, list[tuple[Reads, dict[Key, Proven | str]]]] = {}
 _lock = threading.Lock()
 
 
@@ -38,7 +40,7 @@ def recognize(block: nn.Module, method: Method, arity: int | None, guard: Guard)
     traced = _look_up(("trace", arity), block, method, guard, by_tracing)
     reasons = []
     # Of the probed kinds, only CBAM is ever split into children that do all the work.
-    for match in MATCHERS if isinstance(traced, str) else (gates.match,):
+    for match in _matchers(block, MATCHERS if isinstance(traced, str) else (gates.match,)):
         for number, proposal in enumerate(match(block, arity)):
             if any(guard.has_hooks(part) for part in list(block.modules())[1:]):
                 reasons.append("one of its parts has hooks")
@@ -55,12 +57,19 @@ def recognize(block: nn.Module, method: Method, arity: int | None, guard: Guard)
 
 def likely_arities(block: nn.Module) -> list[int | None]:
     """Whether a block is given one map or a list, and of how many, is only known at its call."""
-    proposed = [n for n in ARITIES if any(next(match(block, n), None) for match in MATCHERS)]
+    matchers = _matchers(block, MATCHERS)
+    proposed = [n for n in ARITIES if any(next(match(block, n), None) for match in matchers)]
     return proposed or [None, 2, 3]
 
 
+def _matchers(block: nn.Module, matchers: Sequence[Matcher]) -> Sequence[Matcher]:
+    """None for a block with lazy or scripted parts, which have no shapes or cannot be copied."""
+    is_lazy = any(map(nn.parameter.is_lazy, (*block.parameters(), *block.buffers())))
+    return () if is_lazy or any(map(is_sealed, list(block.modules())[1:])) else matchers
+
+
 def _look_up(
-    way: Hashable, block: nn.Module, method: Method, guard: Guard, prover: Callable[[Reads], Proven]
+    way: Key, block: nn.Module, method: Method, guard: Guard, prover: Callable[[Reads], Proven]
 ) -> Proven | str:
     name = (way, getattr(method, "__code__", method), type(block))
     with _lock:
@@ -84,9 +93,8 @@ def _look_up(
         return result if isinstance(result, str) else str(refusal)
     with _lock:
         entries = _proofs[name]
-        proofs = next((proofs for other, proofs in entries if other.is_like(reads)), None)
-        if proofs is None:
-            proofs = {}
+        proofs = next((proofs for other, proofs in entries if other.is_like(reads)), {})
+        if not proofs:
             entries[:] = [(reads, proofs), *entries[: MAX_READS - 1]]
         if len(proofs) >= MAX_PROOFS:
             del proofs[next(iter(proofs))]

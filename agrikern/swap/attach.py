@@ -19,6 +19,7 @@ from agrikern.recognize.modules import (
     unwrapped,
 )
 from agrikern.recognize.proofs import likely_arities, recognize
+from agrikern.recognize.purity import is_library
 from agrikern.swap.hosts.ultralytics import is_facade, set_training_callback
 from agrikern.swap.wrapper import wrap
 
@@ -39,14 +40,16 @@ def _methods(block: nn.Module) -> Iterator[tuple[type, str]]:
     """Its classes' own forwards. The hosts' `fuse()` switches an instance from one to another."""
     loops = [name for name in LOOP_METHODS if hasattr(block, name)] if has_layer_loop(block) else []
     for cls in type(block).__mro__:
-        for name, method in list(vars(cls).items()) if not is_torch_class(cls) else ():
+        if is_torch_class(cls) or is_library(cls.__module__):
+            continue
+        for name, method in list(vars(cls).items()):
             is_entry = name == loops[0] if loops else "forward" in name
             if is_entry and isinstance(method, FunctionType):
                 yield cls, name
 
 
 def entry_method(block: nn.Module) -> Method:
-    """The plain function that holds the block's computation. Raises Refusal if we cannot wrap it."""
+    """The plain function that holds the block's computation. Raises Refusal if none does."""
     names = [name for _, name in _methods(block)]
     bound = getattr(block, names[0] if names and names[0] in LOOP_METHODS else "forward")
     wrappable = [unwrapped(vars(cls)[name]) for cls, name in _methods(block)]
