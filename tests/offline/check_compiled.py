@@ -11,10 +11,12 @@ from triton.backends.compiler import GPUTarget
 import agrikern
 from agrikern.ops.dispatch import GPU_DTYPES, OPS
 from agrikern.parity import first_use, rule
-from agrikern.runtime import cuda_launch
+from agrikern.runtime import cuda_launch, triton_launch
 from agrikern.testing.catalog import select
 
 ARCHITECTURES = (75, 80, 86, 90, 120)
+LEAST_SHARED = 64 * 1024
+H100 = triton_launch.ASSUMED_CARD
 
 
 class Cast(rule.Setting):
@@ -55,7 +57,7 @@ def spilled_bytes(code, path):
     return int(stack) + int(local)
 
 
-def compiled_launches(case, architecture, dtype, monkeypatch):
+def compiled_launches(case, architecture, dtype, monkeypatch, shared_bytes=LEAST_SHARED):
     """The name, machine code and shared bytes of each, at inference and in training."""
     launches = []
 
@@ -77,10 +79,8 @@ def compiled_launches(case, architecture, dtype, monkeypatch):
         monkeypatch.setattr(f"agrikern.{user}.side_for", lambda _: "gpu")
     monkeypatch.setattr(first_use, "passed", lambda *_: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(architecture, 10))
-    for user in ("ops.dispatch", *(f"ops.{name}.gpu" for name in OPS)):
-        monkeypatch.setattr(
-            f"agrikern.{user}.is_ampere_or_newer", lambda _: architecture >= 80, raising=False
-        )
+    card = H100._replace(shared_bytes=shared_bytes, capability=divmod(architecture, 10))
+    monkeypatch.setattr(triton_launch, "ASSUMED_CARD", card)
 
     module, inputs = case.build(8 if case.timed else None)
     for mode in ("inference", "training"):
@@ -99,7 +99,7 @@ def test_compiles_without_spills(op, architecture, dtype, monkeypatch, tmp_path)
     launches = compiled_launches(op.cases[0], architecture, dtype, monkeypatch)
     assert launches or architecture < 80
     for name, code, shared in launches:
-        assert shared <= 64 * 1024, name
+        assert shared <= LEAST_SHARED, name
         assert spilled_bytes(code, tmp_path / "kernel.cubin") == 0, name
 
 

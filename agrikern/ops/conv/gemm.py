@@ -64,7 +64,7 @@ class Product(NamedTuple):
     group: int = 1  # true pixels in each pixel of `out`
 
 
-def _is_wide(*maps: MapSpec | None) -> bool:
+def is_wide(*maps: MapSpec | None) -> bool:
     return any(x and pixels_of(x) * x.stride >= MAX_NARROW_ELEMENTS for x in maps)
 
 
@@ -116,11 +116,12 @@ class BoundProduct:
             EVEN=all(depth % tile.depth == 0 for depth in depths),
             ALIGN_C=align_c,
             ALIGN_K=align_k,
-            WIDE=_is_wide(out, product.residual, *maps),
+            WIDE=is_wide(out, product.residual, *maps),
             TF32=precision is Precision.TF32,
             BLOCK_P=tile.rows,
             BLOCK_C=tile.columns,
             BLOCK_K=tile.depth,
+            num_warps=tile.warps(card, has_residual=product.residual is not None),
             num_stages=tile.stages,
         )
 
@@ -177,7 +178,7 @@ def bind_weight_gradient(
             **window.constants(x, grad),
             ALIGN_C=align_c,
             ALIGN_K=align_k,
-            WIDE=_is_wide(grad, x) or spans * channels * width >= MAX_NARROW_ELEMENTS,
+            WIDE=is_wide(grad, x) or spans * channels * width >= MAX_NARROW_ELEMENTS,
             TF32=precision is Precision.TF32,
             BLOCK_P=tile.depth,
             BLOCK_C=tile.rows,

@@ -138,13 +138,14 @@ def weight_gradient_kernel(grad, x, partial, grad_stride, x_stride, partial_stri
         p = first + widen(tl.arange(0, BLOCK_P), WIDE)
         read = p
         inside = p < pixels
-        g = tl.load(grad + p[:, None] * multiple_of(grad_stride, ALIGN_C) + c[None, :], inside[:, None] & (c < channels)[None, :], other=0.0)
+        # Loaded as [c, p]: behind tl.trans, cards before Hopper would not prefetch it.
+        g = tl.load(grad + p[None, :] * multiple_of(grad_stride, ALIGN_C) + c[:, None], inside[None, :] & (c < channels)[:, None], other=0.0)
         if not POINTWISE:
             row, across, read = window_corner(p, height, width, out_height, out_width, step_y, step_x,
                                               pad_y - tap // KW * gap_y, pad_x - tap % KW * gap_x)
             inside &= (row >= 0) & (row < height) & (across >= 0) & (across < width)
         a = tl.load(x + read[:, None] * multiple_of(x_stride, ALIGN_K) + k[None, :], inside[:, None] & (k < depth)[None, :], other=0.0)
-        total = dot(tl.trans(g), a, total, TF32)
+        total = dot(g, a, total, TF32)
     at = (part * channels + c)[:, None] * multiple_of(partial_stride, ALIGN_K) + (multiple_of(column, ALIGN_K) + tap * depth + k)[None, :]
     tl.store(partial + at, total, (c < channels)[:, None] & (k < depth)[None, :])
 
@@ -162,11 +163,11 @@ def sum_rows_kernel(partial, out, rows, stride, size, ALIGN: tl.constexpr, BLOCK
 
 @triton.jit(do_not_specialize=["pixels", "width"])
 def sum_squares_kernel(grad, out, grad_stride, channels, pixels, width,
-                       ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+                       ALIGN: tl.constexpr, WIDE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # The gradient of upsampling: the sum over each 2×2 square. `pixels` and `width` are coarse.
     channels = multiple_of(channels, ALIGN)
-    p = block_range(0, BLOCK_P)
-    c = block_range(1, BLOCK_C)
+    p = widen(tl.program_id(0), WIDE) * BLOCK_P + tl.arange(0, BLOCK_P)
+    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
     corner = 4 * p - 2 * (p % width)
     total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)

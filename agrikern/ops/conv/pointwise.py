@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agrikern.ops.conv import gpu_kernels as kernels
-from agrikern.ops.conv.gemm import ONE_PIXEL, BoundProduct, Product, bind_weight_gradient
+from agrikern.ops.conv.gemm import ONE_PIXEL, BoundProduct, Product, bind_weight_gradient, is_wide
 from agrikern.ops.conv.tiles import Precision
 from agrikern.runtime.maps import MapSpec, pixel_stride
 from agrikern.runtime.triton_launch import VECTOR, BoundKernel, Tile, alignment, ceil_div, pixels_of
@@ -85,6 +85,7 @@ class _Gradients:
             pixels=pixels_of(coarse),
             width=width // 2,
             ALIGN=alignment(channels, grad.stride),
+            WIDE=is_wide(grad),
             BLOCK_P=tile.pixels,
             BLOCK_C=tile.channels,
         )

@@ -41,6 +41,12 @@ class GemmTile(NamedTuple):
         itemsize = 2 if precision is Precision.HALF else 4
         return copies * (self.rows + self.columns) * self.depth * itemsize + RESERVED_BYTES
 
+    def warps(self, card: Card, has_residual: bool) -> int:
+        """With 4, the largest tile leaves a thread no registers for a residual, nor for operands,
+        which only Hopper's tensor cores read from shared memory."""
+        is_largest = self.rows * self.columns >= 128 * 128
+        return 8 if is_largest and (has_residual or card.capability[0] != 9) else 4
+
     def fitted(self, card: Card, precision: Precision, is_aligned: bool) -> "GemmTile":
         tile = self
         if precision is Precision.IEEE or not is_aligned:
@@ -56,7 +62,7 @@ class GemmTile(NamedTuple):
         return tile
 
 
-# Pixels by output channels by input channels, from the largest. All have 4 warps.
+# Pixels by output channels by input channels, from the largest.
 CONV_TILES = (
     GemmTile(128, 128, 64, stages=3),
     GemmTile(64, 128, 64, stages=3),

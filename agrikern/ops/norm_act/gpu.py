@@ -69,13 +69,15 @@ class _Work(NamedTuple):
 
 
 def _over_channels(kernel: Any, z: MapSpec, parts: Parts, **constants: Any) -> BoundKernel:
+    has_many = parts.total >= 4 * FEW_PARTS
     return BoundKernel(
         kernel,
         (z.shape[1],),
         z.device,
         parts=parts.total,
         pixels=pixels_of(z),
-        BLOCK=FEW_PARTS if parts.total < 4 * FEW_PARTS else MANY_PARTS,
+        BLOCK=MANY_PARTS if has_many else FEW_PARTS,
+        num_warps=16 if has_many else 4,
         **constants,
     )
 
