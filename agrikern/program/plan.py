@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from torch import Tensor
 from agrikern.ops import recompute
 from agrikern.ops.dispatch import Choice, current_log, record_choices
 from agrikern.ops.operation import Run
+from agrikern.ops.weight_cast import WeightCast
 from agrikern.program.ir import Node, Value, substitute
 from agrikern.program.nodes import PyTorchNode, is_fused
+from agrikern.program.weights import live_filter, weights_to_cast
 from agrikern.runtime.backend import is_plain, needs_reference
 
 MAX_PLANS = 64  # of one segment; the oldest goes first
@@ -80,6 +83,7 @@ class PlannedSegment:
     def run(self, values: list[Any], context: Context) -> None:
         key = context, signature(self._inputs(values))
         plan = self._plans.get(key)
+        size = len(values)
         if plan is None:
             plan = self._plan(values, context)
             kept = list(self._plans.items())[1 - MAX_PLANS :]
@@ -89,6 +93,7 @@ class PlannedSegment:
                 values[target] = run(*gather(values))
                 for place in dead:
                     values[place] = None
+        del values[size:]
         if (log := current_log()) is not None:
             log += plan.choices
         if (in_use := plans_in_use.get()) is not None:
@@ -96,8 +101,10 @@ class PlannedSegment:
 
     def _plan(self, values: list[Any], context: Context) -> Plan:
         plan = Plan([], [])
+        copies = self._plan_cast(plan, values, context)
         for node, operands, outputs, dead in self.nodes:
-            gather = gatherer(operands)
+            copy = copies.get(live_filter(node.op))
+            gather = gatherer(operands if copy is None else [copy, *operands[1:]])
             with record_choices() as choices:
                 run = self._choose(node, values, gather(values), context)
             block = weakref.ref(values[ROOT].get_submodule(node.block))
@@ -113,11 +120,30 @@ class PlannedSegment:
             plan.steps.append(Step(run, gather, target, dead))
         return plan
 
+    def _plan_cast(self, plan: Plan, values: list[Any], context: Context) -> dict[Any, int]:
+        """A first step that appends the convs' weights to the values, each as its conv reads it.
+
+        Gives the places of those copies. A call that is not replayed leaves each weight to its own
+        conv, so that DDP can reduce the first gradients while the others are computed.
+        """
+        ops = [] if context.is_host_bound else [placed.node.op for placed in self.nodes]
+        strides = weights_to_cast(ops, lambda weight: values[self._places[weight]])
+        if not strides:
+            return {}
+        gather = gatherer([self._places[weight] for weight in strides])
+        cast = WeightCast(gather(values), list(strides.values()))
+        first = len(values)
+        plan.steps.append(Step(cast, gather, slice(first, None), ()))
+        values += cast(*gather(values))
+        return {weight: first + i for i, weight in enumerate(strides)}
+
     def _choose(
         self, node: Node, values: list[Any], operands: Sequence[Any], context: Context
     ) -> Run:
         """The reference serves whatever the kernels do not, and raises as PyTorch would."""
         op = substitute(node.op, lambda value: values[self._places[value]])
+        if live_filter(node.op):
+            op = replace(op, filter=op.filter._replace(weight=operands[0]))
         if isinstance(op, PyTorchNode):
             return op.plan() or node.op.reference
         if needs_reference(*operands):

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress, repeat
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from agrikern.ops.autograd import Gradients, first_order
 from agrikern.ops.dispatch import current_log, record_choices
+from agrikern.ops.weight_cast import is_cast
+from agrikern.program.ends import NO_ENDS, Ends, FixedResult, address
 from agrikern.program.guard import is_scalar
 from agrikern.program.ir import Refusal
 from agrikern.program.plan import plans_in_use
@@ -80,11 +83,14 @@ class _FlatGradients(NamedTuple):
 def _leaves_under(y: Tensor) -> set[int]:
     """The ids of the leaves that get a gradient from y."""
     seen = set()
-    waiting: list[Any] = [y.grad_fn]
+    waiting: list[Any] = [(y.grad_fn, y.output_nr)]
     while waiting:
-        if (node := waiting.pop()) and node not in seen:
+        node, output = waiting.pop()
+        if is_cast(node):
+            waiting.append(node.next_functions[output])
+        elif node and node not in seen:
             seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
+            waiting += node.next_functions
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
@@ -101,8 +107,18 @@ def _without_lasting_effect(weights: Sequence[Tensor], device: torch.device) -> 
                 weight.data.copy_(value)
 
 
+def _with_ends(
+    function: Function, ends: Ends, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+) -> Any:
+    result = function([ends.first(inputs)] if ends.first else inputs, weights)
+    return ends.last(inputs, result) if ends.last else result
+
+
 class Recording:
-    """The graphs read the weights by address. Inputs are copied in, and results are copied out."""
+    """The graphs read the weights by address.
+
+    Inputs are copied in and results are copied out, except where `Ends` read and write them.
+    """
 
     def __init__(
         self,
@@ -110,8 +126,12 @@ class Recording:
         inputs: Sequence[Tensor],
         weights: Sequence[Tensor],
         memory: Memory,
+        ends: Ends,
     ) -> None:
-        """Runs nothing that lasts. Raises Refusal for a function that graphs cannot stand for."""
+        """Runs nothing that lasts. Raises Refusal for a function that graphs cannot stand for.
+
+        `function` lies between the `ends`, which only a call without gradients may have.
+        """
         self.memory = memory
         device = inputs[0].device
         has_gradients = torch.is_grad_enabled()
@@ -133,9 +153,12 @@ class Recording:
             statics = [
                 x.detach().clone().requires_grad_(has_gradients and x.requires_grad) for x in inputs
             ]
-            self._inputs = [x.detach() for x in statics]
             with _without_lasting_effect(weights, device), record_choices():
-                self._warm_up(function, statics, weights)
+                self._warm_up(partial(_with_ends, function, ends), statics, weights)
+                if ends.first:
+                    self._first = FixedResult(partial(ends.first, inputs))
+                    statics = [self._first.result]
+            self._inputs = [x.detach() for x in statics]
             aliases = self._aliases(weights)
             statics = [x.detach().requires_grad_(x.requires_grad) for x in statics]
             with record_choices() as self._choices:
@@ -143,6 +166,7 @@ class Recording:
             self._leaves, self._tree = tree_flatten(result)
             outputs = self._take_outputs()
             self._outputs = [y.detach() for y in outputs]
+            self._addresses = set(map(address, (*self._inputs, *self._outputs)))
             self._is_differentiable = [y.requires_grad for y in outputs]
             if any(self._is_differentiable):
                 self._capture_backward(outputs, [*statics, *compress(aliases, self._is_trained)])
@@ -165,8 +189,8 @@ class Recording:
         if not all(is_plain(leaf) or is_scalar(leaf) for leaf in leaves):
             raise Refusal("it returns something other than tensors")
         outputs = {id(y): y for y in leaves if isinstance(y, Tensor)}.values()
-        given = {x.untyped_storage().data_ptr() for x in (*inputs, *aliases)}
-        storages = [y.untyped_storage().data_ptr() for y in outputs if y.numel()]
+        given = {address(x) for x in (*inputs, *aliases)}
+        storages = [address(y) for y in outputs if y.numel()]
         if len(set(storages) - given) < len(storages):
             raise Refusal("its results share memory with each other or with its input")
         if ends := [y for y in outputs if y.requires_grad]:
@@ -217,29 +241,41 @@ class Recording:
         with torch.autocast(ends[0].device.type, enabled=False):
             self._backward, self._grads = self.memory.pool.capture(backward)
 
-    def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
+    def replay(self, inputs: Sequence[Tensor], weights: Sequence[Tensor], ends: Ends) -> Any:
         """The caller holds the memory's lock, and has seen that it is not claimed."""
         if any(self._is_differentiable):
-            outputs = _apply(self, *inputs, *compress(weights, self._is_trained))
-        else:
-            outputs = self.forward(inputs)
-        if (log := current_log()) is not None:
-            log += self._choices
+            return self._result(_apply(self, *inputs, *compress(weights, self._is_trained)))
+        if not ends.last:
+            return self._result(self.forward(inputs, ends))
+        self._launch(inputs, ends)
+        leaves, tree = tree_flatten(ends.last(inputs, self._result(self._outputs)))
+        tensors = {id(y): y for y in leaves if isinstance(y, Tensor)}
+        copies = {key: y.clone() for key, y in tensors.items() if address(y) in self._addresses}
+        self.memory.pool.release()
+        return tree_unflatten([copies.get(id(y), y) for y in leaves], tree)
+
+    def _result(self, outputs: Sequence[Tensor]) -> Any:
         leaves = self._leaves.copy()
         for leaf, position in self._positions.items():
             leaves[leaf] = outputs[position]
         return tree_unflatten(leaves, self._tree)
 
-    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        pool = self.memory.pool
-        pool.wait()
-        for static, x in zip(self._inputs, inputs, strict=True):
-            static.copy_(x.detach())
+    def _launch(self, inputs: Sequence[Tensor], ends: Ends) -> None:
+        self.memory.pool.wait()
+        if ends.first:
+            self._first.fill(partial(ends.first, inputs))
+        else:
+            for static, x in zip(self._inputs, inputs, strict=True):
+                static.copy_(x.detach())
         self._forward()
-        outputs = tuple(
-            map(Tensor.clone, self._outputs)
-        )  # the caller may keep them, or change them
-        pool.release()
+        if (log := current_log()) is not None:
+            log += self._choices
+
+    def forward(self, inputs: Sequence[Tensor], ends: Ends = NO_ENDS) -> tuple[Tensor, ...]:
+        """Gives copies, which the caller may keep or change."""
+        self._launch(inputs, ends)
+        outputs = tuple(map(Tensor.clone, self._outputs))
+        self.memory.pool.release()
         return outputs
 
     def backward(self, all_grads: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agrikern.program.ends import NO_ENDS, Ends
 from agrikern.program.ir import Refusal
 from agrikern.program.plan import plans_in_use
 from agrikern.program.recording import Function, Memory, Recording
@@ -96,9 +97,14 @@ class Replayer:
         return is_due and not self.refusal and len(self.recordings) < MAX_RECORDINGS
 
     def __call__(
-        self, key: Hashable, function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+        self,
+        key: Hashable,
+        function: Function,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        ends: Ends = NO_ENDS,
     ) -> Any:
-        """What `function` gives, or NOT_REPLAYED if the caller must run it."""
+        """What `function` gives between its `ends`, or NOT_REPLAYED if the caller must run them."""
         with self._lock:
             addresses = list(map(Tensor.data_ptr, weights))
             if addresses != self._addresses:
@@ -116,21 +122,26 @@ class Replayer:
                         self._calls.clear()
                     self._calls[key] += 1
                     return NOT_REPLAYED
-                self._record(key, function, inputs, weights)
+                self._record(key, function, inputs, weights, ends)
             recording = self.recordings.get(key)
             if recording is None:
                 return NOT_REPLAYED
             self._replays += 1
             with recording.memory.lock:
-                return recording.replay(inputs, weights)
+                return recording.replay(inputs, weights, ends)
 
     def _record(
-        self, key: Hashable, function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+        self,
+        key: Hashable,
+        function: Function,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        ends: Ends,
     ) -> None:
         failure = None
         try:
             self._memory = self._memory or Memory(inputs[0].device)
-            self.recordings[key] = Recording(function, inputs, weights, self._memory)
+            self.recordings[key] = Recording(function, inputs, weights, self._memory, ends)
             return
         except Refusal as refusal:
             self.refusal = str(refusal)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from agrikern.program.ends import MIN_NODES, Route
 from agrikern.program.executable import Executable, OpaqueStage, Stage
 from agrikern.program.guard import Guard
 from agrikern.program.ir import Refusal
@@ -19,9 +21,8 @@ from agrikern.runtime.backend import is_plain
 # arguments. Adds what the call reads to the guard.
 Inspect = Callable[[nn.Module, Any, Sequence[Any], Guard], None]
 
-# A replay costs about as much as launching this many nodes, and a node as much as copying so much.
-MIN_NODES = 3
-BYTES_PER_NODE = 8 << 20
+BYTES_PER_NODE = 8 << 20  # launching a node costs about as much as copying so much
+MIN_DIRECT_BYTES = BYTES_PER_NODE
 MAX_STRIKES = 3  # changes to what an unknown block reads, before it is left out of the graphs
 MAX_VERDICTS = 256
 
@@ -104,11 +105,14 @@ class Span:
         self._output_places = sorted(set(written) - set(self._dead))
         self._inputs = gatherer(self._input_places)
         self._weights = gatherer(self._weight_places)
-        self._outputs = gatherer(self._output_places)
         self._unknown = [s for s in stages if isinstance(s, OpaqueStage) and s.calls_a_module]
         self._guards: dict[OpaqueStage, Guard] = {}
         self._strikes = dict.fromkeys(self._unknown, 0)
         self._verdicts: dict[Hashable, bool] = {}  # whether replaying a signature pays
+        route = partial(Route, executable, stages, self._output_places)
+        infers = not spans.with_gradients
+        self._copying_route = route(with_last=infers)
+        self._direct_route = route(with_first=infers, with_last=infers)
 
         visible = set(executable.result_places)
         for stage in spans.excluded:
@@ -128,7 +132,10 @@ class Span:
         if pays is not False and not replayer.refusal and inputs and all(map(is_plain, inputs)):
             weights = [*self._weights(values), *self._unknown_tensors(values, spans)]
             if key in self._verdicts or not replayer.records_next(key):
-                outputs = replayer(key, self._function(values, context), inputs, weights)
+                route = self._route(inputs)
+                replayed = context._replace(is_host_bound=False)
+                function = self._function(route, values, replayed)
+                outputs = replayer(key, function, inputs, weights, route.ends(values, replayed))
                 if outputs is not NOT_REPLAYED:
                     for place, output in zip(self._output_places, outputs, strict=True):
                         values[place] = output
@@ -140,6 +147,14 @@ class Span:
                 return
         for stage in self.stages:
             stage.run(values, context)
+
+    def _route(self, inputs: Sequence[Tensor]) -> Route:
+        """The card idles while the host launches a first node, so a small input is copied instead.
+
+        The last node is launched while the graph runs.
+        """
+        is_large = sum([x.nbytes for x in inputs]) >= MIN_DIRECT_BYTES
+        return self._direct_route if is_large else self._copying_route
 
     def _unknown_tensors(self, values: list[Any], spans: Spans) -> list[Tensor]:
         """Those of the unknown blocks. If one of the blocks has changed, all are inspected anew."""
@@ -161,7 +176,8 @@ class Span:
         self, key: Hashable, values: list[Any], context: Context, spans: Spans
     ) -> None:
         """The call before the recording."""
-        copied = sum(x.nbytes for x in self._inputs(values))
+        route = self._route(self._inputs(values))
+        copied = 0 if route.first else sum(x.nbytes for x in self._inputs(values))
         nodes = sum(len(stage.nodes) for stage in self.stages)
         is_pure = True
         for stage in self.stages:
@@ -175,25 +191,21 @@ class Span:
                     spans.excluded[stage] = str(refusal)
                     is_pure = False
             stage.run(values, context)
-        copied += sum(y.nbytes for y in tree_leaves(self._outputs(values)) if isinstance(y, Tensor))
+        cloned = tree_leaves([values[place] for place in route.cloned])
+        copied += sum(y.nbytes for y in cloned if isinstance(y, Tensor))
         pays = nodes >= MIN_NODES and copied <= nodes * BYTES_PER_NODE
         if len(self._verdicts) < MAX_VERDICTS:
             self._verdicts[key] = is_pure and (pays or not context.is_host_bound)
 
-    def _function(self, values: list[Any], context: Context) -> Callable[..., Any]:
+    def _function(self, route: Route, values: list[Any], context: Context) -> Callable[..., Any]:
         def function(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
             own = values.copy()
             given = iter(weights)
-            for place, x in (
-                *zip(self._input_places, inputs, strict=True),
-                *zip(self._weight_places, given, strict=False),
-            ):
+            for place, x in zip(self._weight_places, given, strict=False):
                 own[place] = x
             with ExitStack() as stack:
                 for guard in self._guards.values():
                     stack.enter_context(guard.holding(given))
-                for stage in self.stages:
-                    stage.run(own, context._replace(is_host_bound=False))
-            return list(self._outputs(own))
+                return route.run_middle(own, inputs, context)
 
         return function

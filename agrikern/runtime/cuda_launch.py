@@ -20,6 +20,11 @@ class Kernel(NamedTuple):
     source: str  # a file of SOURCES
     name: str  # with its template arguments
 
+    @classmethod
+    def of(cls, source: str, template: str, *arguments: torch.dtype | int) -> "Kernel":
+        spelled = [TYPES[x] if isinstance(x, torch.dtype) else str(x) for x in arguments]
+        return cls(source, f"{template}<{', '.join(spelled)}>")
+
 
 class Launch(NamedTuple):
     kernel: Kernel
@@ -37,18 +42,6 @@ class Map(ctypes.Structure):
     @classmethod
     def of(cls, x: Tensor | None) -> "Map":
         return cls() if x is None else cls(x.data_ptr(), pixel_stride(x))
-
-
-class Parameter(ctypes.Structure):
-    """The Parameter of epilogue.cuh."""
-
-    _fields_ = (("data", ctypes.c_void_p), ("dtype", ctypes.c_int))
-
-    @classmethod
-    def of(cls, contiguous: Tensor | None) -> "Parameter":
-        if contiguous is None:
-            return cls()
-        return cls(contiguous.data_ptr(), list(TYPES).index(contiguous.dtype))
 
 
 def widest_pack(*maps: Tensor | None) -> int:

@@ -15,6 +15,7 @@
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
+#define __expf expf
 #define SHARED_MEMORY(name) unsigned char* name = host::shared
 
 using std::max;
@@ -34,6 +35,8 @@ To same_bits(From from) {
 }
 inline float __uint_as_float(unsigned x) { return same_bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
+inline float __fdividef(float x, float y) { return x / y; }
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float half_to_float(unsigned short x) { return same_bits<_Float16>(x); }
 inline unsigned short float_to_half(float x) { return same_bits<unsigned short>(_Float16(x)); }
 

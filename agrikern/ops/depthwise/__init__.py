@@ -13,6 +13,7 @@ from agrikern.ops.conv.arguments import ConvArguments, Filter, Geometry, Source
 from agrikern.ops.conv.one_pass import plan_in_one_pass, with_converted_operands
 from agrikern.ops.conv.reference import conv_bn_act
 from agrikern.ops.conv.two_passes import BoundConv, has_second_pass, plan_in_two_passes
+from agrikern.ops.depthwise import taps
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, nchw_fallback_reason
 from agrikern.ops.norm import NO_EPILOGUE, Epilogue, Norm, check_norm
@@ -128,7 +129,9 @@ def plan_depthwise(call: ConvArguments) -> Run | None:
         run = plan_in_two_passes(
             _bound_conv(kernels, stride, x_spec, z), norm_kernels, call, residual
         )
-    return with_converted_operands(run, None, convert_residual, [convert_x])
+    snapshot: Any = call.filter.packed if call.filter.packed_for == taps.SNAPSHOT else None
+    convert_weight = None if snapshot is None else lambda _: snapshot
+    return with_converted_operands(run, convert_weight, convert_residual, [convert_x])
 
 
 def _with_epilogue(kernels: ModuleType, stride: int, out: MapSpec, concat_with_input: bool) -> Run:

@@ -1,8 +1,10 @@
+import torch
 from torch import Tensor
 
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
+from agrikern.runtime.maps import new_map
 from agrikern.runtime.native import fresh_view, view, whole
 
 
@@ -52,3 +54,26 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, stride: int) -> Ten
     maps = view(grad, x.dtype), view(x, x.dtype)
     native.call("depthwise_weight_gradient", *maps, (0, weight.shape[2], stride), whole(out))
     return out
+
+
+def gated_gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate: Tensor,
+    needs: tuple[bool, ...],
+) -> tuple[Tensor | None, ...]:
+    """Of x, the weight, the bias and the gate, where `needs` asks for them."""
+    needs_grad_x, needs_grad_weight, needs_grad_bias, needs_grad_gate = needs
+    grad_z = torch.mul(grad, gate, out=new_map(x))
+    grad_gate = None
+    if needs_grad_gate:
+        grad_gate = new_map(x)
+        forward(x, weight, 1, Epilogue(bias=bias, multiplies=True), grad, grad_gate)
+    return (
+        input_gradient(grad_z, weight, 1, None, new_map(x)) if needs_grad_x else None,
+        weight_gradient(grad_z, x, weight, 1) if needs_grad_weight else None,
+        grad_z.sum((0, 2, 3), dtype=torch.float32) if needs_grad_bias else None,
+        grad_gate,
+    )

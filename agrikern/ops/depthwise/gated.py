@@ -54,33 +54,19 @@ class GatedDepthwise(Operation):
         return is_channels_last(self.gate)
 
 
-def _product(
-    kernels: ModuleType, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor
-) -> Tensor:
-    kernels.forward(x, weight, 1, Epilogue(bias=bias, multiplies=True), gate, out := new_map(x))
-    return out
-
-
 class _GatedDepthwise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: ModuleType, *tensors: Any) -> Tensor:
-        ctx.save_for_backward(*tensors)
+    def forward(
+        ctx: Any, kernels: ModuleType, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, gate)
         ctx.kernels = kernels
-        return _product(kernels, *tensors)
+        out = new_map(x)
+        kernels.forward(x, weight, 1, Epilogue(bias=bias, multiplies=True), gate, out)
+        return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, gate = saved
-        kernels = ctx.kernels
-        grad = channels_last(grad)
-        needs_grad_x, needs_grad_weight, needs_grad_bias, needs_grad_gate = ctx.needs_input_grad[1:]
-        grad_z = torch.mul(grad, gate, out=new_map(x))
-        grads = (
-            None,
-            kernels.input_gradient(grad_z, weight, 1, None, new_map(x)) if needs_grad_x else None,
-            kernels.weight_gradient(grad_z, x, weight, 1) if needs_grad_weight else None,
-            grad_z.sum((0, 2, 3), dtype=torch.float32) if needs_grad_bias else None,
-            _product(kernels, x, weight, bias, grad) if needs_grad_gate else None,
-        )
-        return only_needed(ctx, grads)
+        grads = ctx.kernels.gated_gradients(channels_last(grad), *saved, ctx.needs_input_grad[1:])
+        return only_needed(ctx, (None, *grads))

@@ -5,7 +5,7 @@ import ctypes
 from torch import Tensor
 
 from agrikern.runtime import cuda_launch
-from agrikern.runtime.cuda_launch import SHARED_BYTES, TYPES, Kernel, Launch, Map, widest_pack
+from agrikern.runtime.cuda_launch import SHARED_BYTES, Kernel, Launch, Map, widest_pack
 from agrikern.runtime.maps import new_map
 from agrikern.runtime.triton_launch import MULTIPROCESSORS
 
@@ -43,7 +43,7 @@ def _run(
         pack //= 2
     sizes = channels, height, width, len(radii), cascade, tuple(radii)
     arguments = PyramidArgs(*map(Map.of, maps), *sizes)
-    kernel = Kernel("pyramid.cu", f"pyramid_pool_{direction}<{TYPES[x.dtype]}, {pack}>")
+    kernel = Kernel.of("pyramid.cu", f"pyramid_pool_{direction}", x.dtype, pack)
     threads = min(-(-height * width // 32) * 32, 512)
     launch = Launch(kernel, batch * channels // pack, threads, pack * plane_bytes, arguments)
     cuda_launch.submit(launch, x)

@@ -9,7 +9,7 @@ from agrikern.program.passes.branches import fold_norms_and_branches
 from agrikern.program.passes.constants import Constants, fold_constants, pack_constants
 from agrikern.program.passes.epilogues import fuse_epilogues
 from agrikern.program.passes.gates import fuse_gates
-from agrikern.program.passes.ghost import fuse_ghost_convs
+from agrikern.program.passes.ghost import fuse_ghost_convs, pack_taps
 from agrikern.program.passes.layouts import convert_layouts
 from agrikern.program.passes.pyramids import fuse_pyramids
 from agrikern.program.passes.recompute import recompute_maps
@@ -22,6 +22,11 @@ class Options:
     with_gradients: bool
     channels_last: bool  # whether the plain model would hold its maps so
     constants: Constants | None = None  # the weights of a frozen model
+
+    @property
+    def is_frozen_on_gpu(self) -> bool:
+        tensors = self.constants.tensors.values() if self.constants else ()
+        return any(not tensor.is_cpu for tensor in tensors)
 
 
 def segments(program: Program) -> list[Segment | Node]:
@@ -64,9 +69,14 @@ def _fuse(segment: Segment, options: Options, exposed: set[Value]) -> Segment:
     if constants:
         segment = fold_constants(segment, constants)
         segment = fuse_epilogues(fold_norms_and_branches(segment))
-    segment = fuse_ghost_convs(fuse_pyramids(segment))
+    keeps_halves = options.is_frozen_on_gpu
+    segment = fuse_ghost_convs(fuse_pyramids(segment), only_summed=keeps_halves)
     segment = read_sources_in_place(fuse_residuals(segment))
+    if keeps_halves:  # but for those whose readers cannot take them apart
+        segment = fuse_ghost_convs(segment)
     segment = recompute_maps(segment) if options.with_gradients else fuse_gates(segment)
     if constants:
         segment = pack_constants(fold_constants(segment, constants), constants)
+    if options.is_frozen_on_gpu:
+        segment = pack_taps(segment)
     return convert_layouts(segment, exposed, options.channels_last)

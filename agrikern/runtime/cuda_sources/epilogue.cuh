@@ -3,31 +3,34 @@
 
 #include "common.cuh"
 
-// Parameters of any dtype, so that the launcher need not convert them.
-struct Parameter {
-  const void* data;
-  int dtype;  // the position in cuda_launch.TYPES
+enum Activation { kNone, kSilu, kRelu, kLeakyRelu, kGelu };  // ops.activation.KINDS
 
-  __device__ float at(long long i, float neutral = 0.f) const {
-    if (!data) return neutral;
-    if (dtype == 0) return static_cast<const float*>(data)[i];
-    return dtype == 1 ? widen(static_cast<const Half*>(data)[i])
-                      : widen(static_cast<const BFloat16*>(data)[i]);
-  }
+template <int Kind>
+__device__ float activate(float u, float slope) {
+  if (Kind == kSilu) return __fdividef(u, 1.f + __expf(-u));
+  if (Kind == kRelu) return u < 0.f ? 0.f : u;
+  if (Kind == kLeakyRelu) return u < 0.f ? u * slope : u;
+  if (Kind == kGelu) return 0.5f * u * (1.f + erff(u * 0.70710678f));
+  return u;
+}
+
+// Of one channel.
+struct Coefficients {
+  float center, scale, shift;
+
+  __device__ float operator()(float z) const { return (z - center) * scale + shift; }
 };
 
 struct Epilogue {
-  Parameter mean, var, weight, bias;
+  const void *mean, *var, *weight, *bias;  // all of one dtype; null is the neutral value
   float eps, slope;
-  int activation;  // the position in ops.activation.KINDS
-  int multiplies;  // by the residual, as gnconv does
 
-  __device__ float scale(int c) const { return weight.at(c, 1.f) / sqrtf(var.at(c, 1.f) + eps); }
-
-  __device__ float activate(float u) const {
-    if (activation == 1) return u / (1.f + expf(-u));
-    if (activation == 2) return u < 0.f ? 0.f : u;
-    if (activation == 4) return 0.5f * u * (1.f + erff(u * 0.70710678f));
-    return activation == 3 && u < 0.f ? u * slope : u;
+  template <class Vector>
+  __device__ Coefficients at(int channel) const {
+    const auto read = [channel](const void* vector, float neutral) {
+      return vector ? widen(static_cast<const Vector*>(vector)[channel]) : neutral;
+    };
+    const float rstd = var ? rsqrtf(read(var, 1.f) + eps) : 1.f;
+    return {read(mean, 0.f), read(weight, 1.f) * rstd, read(bias, 0.f)};
   }
 };
