@@ -1,9 +1,9 @@
 """Criss-cross attention: one softmax over each pixel's row and column, with no attention map."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +12,16 @@ from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.criss_cross import reference
 from agrikern.ops.dispatch import GPU_DTYPES, Op
 from agrikern.ops.layout import as_read, channels_last
-from agrikern.ops.layout import in_layout as in_layout
+from agrikern.ops.norm_act.bound import as_planned
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import (
+    MapSpec,
     check_map,
     check_tensor,
     companion_dtypes,
     is_channels_last,
-    new_map,
 )
 
 OP = Op("criss_cross")
@@ -42,14 +42,6 @@ def criss_cross_attention(
     return CrissCross((q, k, v), q.shape[1], gamma, residual).run()
 
 
-def _split(maps: Any, depth: int) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        maps
-        if len(maps) == 3
-        else maps[0].split_with_sizes((depth, depth, maps[0].shape[1] - 2 * depth), 1)
-    )
-
-
 @dataclass
 class CrissCross(Operation):
     name = OP.name
@@ -64,7 +56,8 @@ class CrissCross(Operation):
         return self.gamma, self.residual, *self.maps
 
     def reference(self, gamma: Any, residual: Any, *maps: Tensor) -> Tensor:  # type: ignore[override]
-        return reference.criss_cross_attention(*_split(maps, self.depth), gamma, residual)
+        q, k, v = reference.split(maps, self.depth)
+        return reference.criss_cross_attention(q, k, v, gamma, residual)
 
     @property
     def _channels(self) -> int:
@@ -92,45 +85,49 @@ class CrissCross(Operation):
         for operand in (self.gamma, self.residual):
             if operand is not None and operand.ndim:
                 dtype = torch.promote_types(dtype, operand.dtype)
+        first = self.maps[0]
+        specs, converters = zip(*(as_read(x, x.dtype) for x in self.maps), strict=True)
+        added = dtype if self.residual is None else self.residual.dtype
+        residual, convert_residual = as_read(self.residual, added)
+        shape = (len(first), self._channels, *first.shape[2:])
+        out = MapSpec(shape, dtype, first.device, stride=self._channels)
+        trains = needs_graph(*self.operands())
+        bound = kernels.BoundCrissCross(specs, depth, residual, out, keep=trains)
 
         def infer(gamma: Any, residual: Any, *maps: Tensor) -> Tensor:
-            return kernels.forward(*_split(maps, depth), gamma, residual, dtype, keep=False)[0]
+            return bound.forward(maps, gamma, residual)[0]
 
-        train = partial(direct_apply(_CrissCross), kernels, depth, dtype)
-        converters = [
-            None if x is None else as_read(x, x.dtype)[1] for x in (self.residual, *self.maps)
-        ]
-        return converting(train if needs_graph(*self.operands()) else infer, [None, *converters])
+        train = partial(direct_apply(_CrissCross), _Plan(bound, specs, added is first.dtype))
+        return converting(train if trains else infer, [None, convert_residual, *converters])
 
     def keeps_channels_last(self) -> bool:
         return is_channels_last(self.maps[-1])
 
 
+class _Plan(NamedTuple):
+    bound: Any  # the BoundCrissCross of cpu.py or gpu.py
+    maps: Sequence[MapSpec]
+    is_residual_like_maps: bool  # in its dtype
+
+
 class _CrissCross(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        kernels: ModuleType,
-        depth: int,
-        dtype: torch.dtype,
-        gamma: Tensor | None,
-        residual: Tensor | None,
-        *maps: Tensor,
+        ctx: Any, plan: _Plan, gamma: Tensor | None, residual: Tensor | None, *maps: Tensor
     ) -> Tensor:
-        y, attended, softmaxes = kernels.forward(
-            *_split(maps, depth), gamma, residual, dtype, keep=True
-        )
+        y, attended, softmaxes = plan.bound.forward(maps, gamma, residual)
         ctx.save_for_backward(gamma, attended, softmaxes, *maps)
-        ctx.kernels, ctx.depth = kernels, depth
+        ctx.plan = plan
         return y
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (gamma, attended, softmaxes, *maps), grad = saved, channels_last(grad)
-        # Each gets a sum from its row and one from its column, so they meet in fp32.
-        grads = [new_map(attended, x.shape) for x in maps]
-        inputs = grad, *_split(maps, ctx.depth), gamma, attended, softmaxes
-        deltas = ctx.kernels.backward(*inputs, *_split(grads, ctx.depth))
-        grad_gamma = None if gamma is None else deltas.sum().view(gamma.shape)
-        return only_needed(ctx, (None, None, None, grad_gamma, grad, *grads))
+        plan: _Plan = ctx.plan
+        gamma, attended, softmaxes, *maps = saved
+        grad = channels_last(grad)
+        grad_gamma, narrow, grads = plan.bound.backward(
+            grad, list(map(as_planned, maps, plan.maps)), gamma, channels_last(attended), softmaxes
+        )
+        grad_residual = narrow if plan.is_residual_like_maps else grad
+        return only_needed(ctx, (None, grad_gamma, grad_residual, *grads))

@@ -20,6 +20,8 @@ CASES = [
     case("non-square", (2, 80, 5, 7), 16),
     case("long-rows", (1, 17, 3, 37), 3, whole=False),
     case("long-columns", (1, 24, 35, 2), 5, whole=False),
+    case("several-tiles", (1, 8, 2, 67), 40, whole=False),
+    case("widest-tile", (1, 40, 66, 2), 8, whole=False),
     case("one-row", (2, 15, 1, 9), 7, whole=False),
     case("one-column", (2, 8, 6, 1), 1, whole=False),
     *(case(level, (4, c, side, side), c // 8, timed=True) for level, (c, side) in PYRAMID.items()),

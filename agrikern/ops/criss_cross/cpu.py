@@ -1,10 +1,13 @@
 """The kernels are fp32 GEMMs, so bf16 maps are widened first."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from agrikern.ops.criss_cross.reference import split
 from agrikern.runtime import native
-from agrikern.runtime.maps import cast, new_map
+from agrikern.runtime.maps import MapSpec, cast, new_map
 from agrikern.runtime.native import new_floats, view, whole
 
 MAX_SIDE = 2048  # each worker holds three side × side matrices
@@ -21,41 +24,49 @@ def _widened(*maps: Tensor | None) -> list[Tensor | None]:
     ]
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gamma: Tensor | None,
-    residual: Tensor | None,
-    dtype: torch.dtype,
-    keep: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The result and, if `keep`, the fp32 attended values before γ, and each softmax's state."""
-    softmaxes, scale = new_floats(len(v), *v.shape[2:], 2), native.floats(gamma)
-    *qkv, residual = _widened(q, k, v, residual)
-    out = new_map(softmaxes, v.shape)
-    attended = new_map(out) if keep else out
-    inputs = tuple(map(view, qkv)), whole(scale), view(residual)
-    native.call("criss_cross_forward", *inputs, view(attended), whole(softmaxes), view(out))
-    return cast(out, dtype), attended, softmaxes
+class BoundCrissCross:
+    def __init__(
+        self,
+        maps: Sequence[MapSpec],
+        depth: int,
+        residual: MapSpec | None,
+        out: MapSpec,
+        keep: bool,
+    ) -> None:
+        """`keep` is for a backward pass."""
+        self._depth = depth
+        self._dtype = out.dtype
+        self._keep = keep
 
+    def forward(
+        self, maps: Sequence[Tensor], gamma: Tensor | None, residual: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The result and, if kept, the fp32 attended values before γ, and each softmax's state."""
+        q, k, v = split(maps, self._depth)
+        softmaxes = new_floats(len(v), *v.shape[2:], 2)
+        scale = native.floats(gamma)
+        *qkv, residual = _widened(q, k, v, residual)
+        out = new_map(softmaxes, v.shape)
+        attended = new_map(out) if self._keep else out
+        inputs = tuple(map(view, qkv)), whole(scale), view(residual)
+        native.call("criss_cross_forward", *inputs, view(attended), whole(softmaxes), view(out))
+        return cast(out, self._dtype), attended, softmaxes
 
-def backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gamma: Tensor | None,
-    attended: Tensor,
-    softmaxes: Tensor,
-    *grads: Tensor,
-) -> Tensor:
-    """Fills the gradients of q, k and v, and returns Σ grad · attended of each pixel."""
-    deltas, scale, (upstream, *qkv) = (
-        new_floats(*softmaxes.shape[:3]),
-        native.floats(gamma),
-        _widened(grad, q, k, v),
-    )
-    inputs = view(upstream), tuple(map(view, qkv)), whole(scale), view(attended), whole(softmaxes)
-    native.call("criss_cross_backward", *inputs, whole(deltas), tuple(map(view, grads)))
-    return deltas
+    def backward(
+        self,
+        grad: Tensor,
+        maps: Sequence[Tensor],
+        gamma: Tensor | None,
+        attended: Tensor,
+        softmaxes: Tensor,
+    ) -> tuple[Tensor | None, Tensor, list[Tensor]]:
+        """The gradients of γ, of a residual in the maps' dtype, and of the maps."""
+        # Each gets a sum from its row and one from its column, so they meet in fp32.
+        grads = [new_map(attended, x.shape) for x in maps]
+        deltas = new_floats(*softmaxes.shape[:3])  # Σ grad · attended of each pixel
+        scale = native.floats(gamma)
+        upstream, *qkv = _widened(grad, *split(maps, self._depth))
+        inputs = view(upstream), tuple(map(view, qkv)), whole(scale), view(attended)
+        outputs = whole(deltas), tuple(map(view, split(grads, self._depth)))
+        native.call("criss_cross_backward", *inputs, whole(softmaxes), *outputs)
+        return None if gamma is None else deltas.sum().view(gamma.shape), grad, grads

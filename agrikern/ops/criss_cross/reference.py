@@ -1,7 +1,16 @@
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from agrikern.runtime.backend import without_autocast
+
+
+def split(maps: Sequence[Tensor], depth: int) -> Sequence[Tensor]:
+    """q, k and v, from those three or from one map that has them side by side."""
+    if len(maps) == 3:
+        return maps
+    return maps[0].split_with_sizes((depth, depth, maps[0].shape[1] - 2 * depth), 1)
 
 
 def criss_cross_attention(

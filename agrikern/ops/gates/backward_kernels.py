@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from agrikern.ops.gates.forward_kernels import load_windows
+from agrikern.ops.gates.forward_kernels import load_taps, load_windows
 from agrikern.ops.triton_common import (
     block_range,
     image_block,
@@ -14,6 +14,7 @@ from agrikern.ops.triton_common import (
     load_vector,
     store_tile,
 )
+from agrikern.ops.triton_vectors import aligned, layer_gradient, sum_all
 
 
 # fmt: off
@@ -29,8 +30,9 @@ def note_ties(ties, is_max, position, SHARED: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["area"])
-def logit_gradient_kernel(grad, grad_stride, x, x_stride, gate, planes, logits, grad_logits, ties, area, channels,
+def logit_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, gate, planes, logits, grad_logits, ties, x_stride, area, channels,
                           MAX_PLANE: tl.constexpr, SHARED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    grad_stride, x_stride, channels = aligned(grad_stride, ALIGN), aligned(x_stride, ALIGN), aligned(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     p = image * area + cell
     best = tl.load(planes + (image * 2 + MAX_PLANE) * area + cell, exists, other=0.0)[:, None]
@@ -47,18 +49,20 @@ def logit_gradient_kernel(grad, grad_stride, x, x_stride, gate, planes, logits, 
 
 
 @triton.jit(do_not_specialize=["height", "width"])
-def conv_gradient_kernel(grad_logits, planes, weight, grad_planes, partial, height, width,
+def conv_gradient_kernel(grad_logits, planes, weight, strides, grad_planes, partial, height, width,
                          SIZE: tl.constexpr, TAPS: tl.constexpr, BLOCK_P: tl.constexpr):
     # One mirrored window of the logits' gradient serves both planes and both gradients.
+    # `partial` has a row for each tap and a last one for the bias, and a column for each program.
     area, tap = height * width, tl.arange(0, TAPS)
     image, cell, exists = image_block(area, BLOCK_P)
     windows = load_windows(grad_logits + image * area, cell, exists, height, width, -1, SIZE, TAPS)
+    column, columns = partial + tl.program_id(0), tl.num_programs(0).to(tl.int64)
     for plane in tl.static_range(2):
         here = (image * 2 + plane) * area + cell
-        taps = load_vector(weight + plane * SIZE * SIZE, tap, SIZE * SIZE, 0.0)
-        tl.store(grad_planes + here, tl.sum(windows * taps, 1), exists)
+        tl.store(grad_planes + here, tl.sum(windows * load_taps(weight, strides, plane, SIZE, TAPS), 1), exists)
         products = windows * tl.load(planes + here, exists, other=0.0)[:, None]
-        tl.store(partial + (tl.program_id(0).to(tl.int64) * 2 + plane) * SIZE * SIZE + tap, tl.sum(products, 0), tap < SIZE * SIZE)
+        tl.store(column + (plane * SIZE * SIZE + tap) * columns, tl.sum(products, 0), tap < SIZE * SIZE)
+    tl.store(column + 2 * SIZE * SIZE * columns, tl.sum(tl.load(grad_logits + image * area + cell, exists, other=0.0), 0))
 
 
 @triton.jit
@@ -79,10 +83,11 @@ def inner_gradient(g, inner, logits, planes, grad_planes, ties, image, cell, exi
 
 
 @triton.jit(do_not_specialize=["area", "span"])
-def gate_gradient_kernel(grad, grad_stride, x, x_stride, pooled, gate, planes, logits, grad_planes, pixel_ties,
-                         partial, ties, area, span, channels,
+def gate_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, pooled, gate, planes, logits, grad_planes, pixel_ties,
+                         partial, ties, x_stride, area, span, channels,
                          MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
                          BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    grad_stride, x_stride, channels = aligned(grad_stride, ALIGN), aligned(x_stride, ALIGN), aligned(channels, ALIGN)
     image, begin, count = image_span(area, span)
     rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
     a = load_vector(gate + image * channels, c, channels, 0.0)
@@ -101,10 +106,11 @@ def gate_gradient_kernel(grad, grad_stride, x, x_stride, pooled, gate, planes, l
 
 
 @triton.jit(do_not_specialize=["area"])
-def input_gradient_kernel(grad, grad_stride, x, x_stride, pooled, gate, planes, logits, grad_planes, pixel_ties,
-                          grad_pooled, ties, grad_x, area, channels,
+def input_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, pooled, gate, planes, logits, grad_planes, pixel_ties,
+                          grad_pooled, ties, grad_x, x_stride, area, channels,
                           MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
                           BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    grad_stride, x_stride, channels = aligned(grad_stride, ALIGN), aligned(x_stride, ALIGN), aligned(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     p, c = image * area + cell, block_range(1, BLOCK_C)
     mask = exists[:, None] & (c < channels)[None, :]
@@ -118,4 +124,24 @@ def input_gradient_kernel(grad, grad_stride, x, x_stride, pooled, gate, planes, 
     g += load_vector(grad_pooled + image * 2 * channels, c, channels, 0.0)
     g += tl.where(takes, load_vector(grad_pooled + (image * 2 + 1) * channels, c, channels, 0.0), 0.0)
     store_tile(grad_x, channels, p, c, mask, g)
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "first_tiles", "second_tiles"])
+def weight_gradients_kernel(pooled, active, grad_hidden, grad_logits, partial,
+                            grad_first, grad_first_bias, grad_second, grad_second_bias, grad_weight, grad_strides, grad_bias,
+                            rows, columns, channels, hidden, first_tiles, second_tiles, SIZE: tl.constexpr):
+    # The programs take the first layer's tiles, then the second's, then a row each of the conv's `partial`.
+    job = tl.program_id(0)
+    if job < first_tiles:
+        layer_gradient(job, grad_hidden, pooled, grad_first, grad_first_bias, rows, hidden, channels)
+    elif job < first_tiles + second_tiles:
+        if grad_second is not None:
+            layer_gradient(job - first_tiles, grad_logits, active, grad_second, grad_second_bias, rows, channels, hidden)
+    elif partial is not None:
+        tap = job - first_tiles - second_tiles
+        total = sum_all(partial + tap.to(tl.int64) * columns, columns)
+        at = tap // (SIZE * SIZE) * grad_strides[1] + tap // SIZE % SIZE * grad_strides[2] + tap % SIZE * grad_strides[3]
+        tl.store(grad_weight + at, total.to(grad_weight.dtype.element_ty), tap < 2 * SIZE * SIZE)
+        if grad_bias is not None:
+            tl.store(grad_bias, total.to(grad_bias.dtype.element_ty), tap == 2 * SIZE * SIZE)
 # fmt: on

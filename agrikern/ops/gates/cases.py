@@ -25,7 +25,7 @@ def case(
         channel = ChannelGate(self.first, self.first_bias, self.second, self.second_bias, **options)
         state = Norm.of(self.bn) if norm else None
         spatial = (
-            SpatialGate(self.weight, None, state, max_first, channel.share_ties) if size else None
+            SpatialGate(self.weight, self.bias, state, max_first, channel.share_ties) if size else None
         )
         return cbam(x, channel, spatial)
 
@@ -37,6 +37,7 @@ def case(
             second=(channels, hidden) if hidden else None,
             second_bias=(channels,) if biases and hidden else None,
             weight=(1, 2, size, size) if size else None,
+            bias=(1,) if size and biases else None,
             bn=nn.BatchNorm2d(1, affine=False) if norm else None,
         )
 
@@ -48,6 +49,8 @@ CASES = [
     case("normed-max-first", (3, 33, 7, 5), 8, norm=True, max_first=True),
     case("leaky-shared-ties", (2, 17, 4, 19), 9, 3, slope=0.1, share_ties=True),
     case("one-layer-mean-only", (2, 40, 6, 6), None, biases=True, with_max=False),
+    case("wide", (1, 520, 1, 3), 33, 3),
+    case("many-images", (9, 24, 2, 3), 5, 3),
     case("se-hard", (2, 70, 5, 3), 12, None, biases=True, with_max=False, hard_sigmoid=True),
     *(
         case(f"cbam-{level}", (4, c, side, side), c // 16, timed=True)

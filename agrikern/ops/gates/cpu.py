@@ -1,12 +1,12 @@
-from typing import Any
-
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
-from agrikern.ops.gates.saved import Routed, Saved
+from agrikern.ops.gates.saved import LogitGradient, Saved
 from agrikern.runtime import native
-from agrikern.runtime.maps import new_map
+from agrikern.runtime.backend import without_autocast
+from agrikern.runtime.maps import MapSpec
 from agrikern.runtime.native import new_floats, view, whole
 
 
@@ -23,106 +23,118 @@ class _Spatial:
         self.fields = (*map(whole, self.tensors), *options, whole(planes), whole(logits))
 
 
-def channel_gate(x: Tensor, mlp: ChannelGate) -> tuple[Tensor, Tensor]:
-    batch, channels, _, _ = x.shape
-    pooled, gate = new_floats(batch, 2, channels), new_floats(batch, channels)
-    tensors = list(map(native.floats, mlp.tensors))
-    fields = *map(whole, tensors), mlp.first.shape[0], mlp.slope, mlp.with_max, mlp.hard_sigmoid
-    native.call(
-        "channel_gate", view(x, x.dtype), fields, native.spans_of(x), whole(pooled), whole(gate)
-    )
-    return pooled, gate
+class BoundGates:
+    def __init__(self, x: MapSpec, channel: ChannelGate, spatial: SpatialGate | None) -> None:
+        self._new_map = x.allocator()
+
+    def channel_gate(self, x: Tensor, mlp: ChannelGate) -> Saved:
+        batch, channels, _, _ = x.shape
+        pooled = new_floats(batch, 2, channels)
+        gate = new_floats(batch, channels)
+        tensors = list(map(native.floats, mlp.tensors))
+        fields = *map(whole, tensors), mlp.first.shape[0], mlp.slope, mlp.with_max, mlp.hard_sigmoid
+        native.call(
+            "channel_gate", view(x, x.dtype), fields, native.spans_of(x), whole(pooled), whole(gate)
+        )
+        return Saved(pooled, gate)
+
+    def spatial_logits(
+        self, x: Tensor, gate: Tensor, spatial: SpatialGate
+    ) -> tuple[Tensor, Tensor]:
+        """The conv's input and its output."""
+        batch, _, height, width = x.shape
+        border = spatial.weight.shape[2] - 1
+        planes = new_floats(batch, 2, height + border, width + border)
+        logits = new_floats(batch, 1, height, width)
+        args = _Spatial(spatial, planes, logits)
+        native.call("spatial_logits", view(x, x.dtype), whole(gate), args.fields)
+        return planes, logits
+
+    def apply(self, x: Tensor, saved: Saved) -> Tensor:
+        out = self._new_map()
+        gates = whole(saved.gate), whole(saved.logits)
+        native.call("apply_gates", view(x, x.dtype), *gates, view(out, x.dtype))
+        return out
+
+    def logit_gradient(
+        self, grad: Tensor, x: Tensor, saved: Saved, spatial: SpatialGate
+    ) -> LogitGradient:
+        found = LogitGradient(*new_floats(2, len(x), 1, *x.shape[2:]))
+        args = _Spatial(spatial, saved.planes, saved.logits)
+        maps = view(grad, x.dtype), view(x, x.dtype)
+        native.call("logit_gradient", *maps, whole(saved.gate), args.fields, *map(whole, found))
+        return found
+
+    def gradients(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        saved: Saved,
+        channel: ChannelGate,
+        spatial: SpatialGate | None,
+        logits: LogitGradient,
+        needs_grad_x: bool,
+    ) -> list[Tensor | None]:
+        """Of x, of the MLP's tensors, and of any spatial conv's weight and bias."""
+        args = _Spatial(spatial, saved.planes, saved.logits)
+        grad_planes = None
+        conv_grads: list[Tensor | None] = []
+        if spatial and logits.grad is not None:
+            grad_planes, *conv_grads = _conv_gradients(x, spatial, args, logits.grad)
+        maps = view(grad, x.dtype), view(x, x.dtype)
+        routed = whole(grad_planes), whole(logits.ties), channel.share_ties
+        fields = *maps, whole(saved.gate), whole(saved.pooled), args.fields, *routed
+
+        spans = native.spans_of(x)
+        partial_sums, partial_ties = new_floats(2, len(x), spans, x.shape[1])
+        native.call("gate_gradient", fields, spans, whole(partial_sums), whole(partial_ties))
+        grad_pooled, mlp_grads = _mlp_gradients(partial_sums.sum(1), saved, channel)
+        if not needs_grad_x:
+            return [None, *mlp_grads, *conv_grads]
+
+        ties = partial_ties.sum(1) if channel.share_ties else partial_ties.amin(1)
+        grad_pooled[:, 0] /= x.shape[2] * x.shape[3]
+        if channel.share_ties:
+            grad_pooled[:, 1] /= ties
+        grad_x = self._new_map()
+        native.call(
+            "gated_input_gradient", fields, whole(grad_pooled), whole(ties), view(grad_x, x.dtype)
+        )
+        return [grad_x, *mlp_grads, *conv_grads]
 
 
-def spatial_logits(x: Tensor, gate: Tensor, spatial: SpatialGate) -> tuple[Tensor, Tensor]:
-    (batch, _, height, width), border = x.shape, spatial.weight.shape[2] - 1
-    planes, logits = (
-        new_floats(batch, 2, height + border, width + border),
-        new_floats(batch, 1, height, width),
-    )
-    args = _Spatial(spatial, planes, logits)
-    native.call("spatial_logits", view(x, x.dtype), whole(gate), args.fields)
-    return planes, logits
-
-
-def apply_gates(x: Tensor, saved: Saved) -> Tensor:
-    out = new_map(x)
-    native.call(
-        "apply_gates", view(x, x.dtype), whole(saved.gate), whole(saved.logits), view(out, x.dtype)
-    )
-    return out
-
-
-def logit_gradient(
-    grad: Tensor, x: Tensor, saved: Saved, spatial: SpatialGate
-) -> tuple[Tensor, Tensor]:
-    grad_logits, ties = new_floats(2, len(x), 1, *x.shape[2:])
-    args, maps = _Spatial(spatial, *saved[2:]), (view(grad, x.dtype), view(x, x.dtype))
-    native.call(
-        "logit_gradient", *maps, whole(saved.gate), args.fields, whole(grad_logits), whole(ties)
-    )
-    return grad_logits, ties
-
-
-def spatial_conv_gradient(
-    x: Tensor, saved: Saved, spatial: SpatialGate, grad_logits: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The planes' gradient, and parts of the weight's along the first dimension."""
-    size, args = spatial.weight.shape[2], _Spatial(spatial, *saved[2:])
+def _conv_gradients(
+    x: Tensor, spatial: SpatialGate, args: _Spatial, grad_logits: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Of the planes, the weight and the bias."""
+    size = spatial.weight.shape[2]
     padded = F.pad(grad_logits, (size // 2,) * 4).contiguous()
-    grad_planes, partial = new_floats(len(x), 2, *x.shape[2:]), new_floats(len(x), 2, size, size)
-    native.call(
-        "spatial_conv_gradient",
-        view(x, x.dtype),
-        args.fields,
-        *map(whole, (padded, grad_planes, partial)),
-    )
-    return grad_planes, partial
+    grad_planes = new_floats(len(x), 2, *x.shape[2:])
+    partial = new_floats(len(x), 2, size, size)
+    tensors = map(whole, (padded, grad_planes, partial))
+    native.call("spatial_conv_gradient", view(x, x.dtype), args.fields, *tensors)
+    grad_bias = None if spatial.bias is None else grad_logits.sum().view(1)
+    return grad_planes, partial.sum(0, keepdim=True), grad_bias
 
 
-def _gradient_fields(
-    grad: Tensor, x: Tensor, saved: Saved, spatial: _Spatial, routed: Routed, share_ties: bool
-) -> Any:
-    maps = view(grad, x.dtype), view(x, x.dtype)
-    return (
-        *maps,
-        whole(saved.gate),
-        whole(saved.pooled),
-        spatial.fields,
-        *map(whole, routed),
-        share_ties,
-    )
-
-
-def gate_gradient(
-    grad: Tensor,
-    x: Tensor,
-    saved: Saved,
-    spatial: SpatialGate | None,
-    routed: Routed,
-    share_ties: bool,
-) -> tuple[Tensor, Tensor]:
-    """[B, spans, C] each: parts of the gate's gradient, and of each channel's ties."""
-    spans, args = native.spans_of(x), _Spatial(spatial, *saved[2:])
-    partial, ties = new_floats(2, len(x), spans, x.shape[1])
-    fields = _gradient_fields(grad, x, saved, args, routed, share_ties)
-    native.call("gate_gradient", fields, spans, whole(partial), whole(ties))
-    return partial, ties
-
-
-def input_gradient(
-    grad: Tensor,
-    x: Tensor,
-    saved: Saved,
-    spatial: SpatialGate | None,
-    routed: Routed,
-    share_ties: bool,
-    grad_pooled: Tensor,
-    ties: Tensor,
-) -> Tensor:
-    grad_x, args = new_map(x), _Spatial(spatial, *saved[2:])
-    fields = _gradient_fields(grad, x, saved, args, routed, share_ties)
-    native.call(
-        "gated_input_gradient", fields, whole(grad_pooled), whole(ties), view(grad_x, x.dtype)
-    )
-    return grad_x
+def _mlp_gradients(
+    grad_gate: Tensor, saved: Saved, mlp: ChannelGate
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The gradients of the pools, [B, 2, C], and of the MLP's tensors. All are a few kilobytes."""
+    a, pools = saved.gate, 1 + mlp.with_max
+    slope = ((a > 0) & (a < 1)) / 6 if mlp.hard_sigmoid else a * (1 - a)
+    # One row per image and pool.
+    grad = (grad_gate * slope).repeat_interleave(pools, 0)
+    inputs, first = saved.pooled[:, :pools].flatten(0, 1), mlp.first.flatten(1).float()
+    second_grads: list[Tensor | None] = [None, None]
+    with without_autocast(a):
+        if mlp.second is not None:
+            u = F.linear(inputs, first, None if mlp.first_bias is None else mlp.first_bias.float())
+            second_grads = [
+                (grad.T @ F.leaky_relu(u, mlp.slope)).view(mlp.second.shape),
+                grad.sum(0),
+            ]
+            grad = grad @ mlp.second.flatten(1).float()
+            grad = torch.where(u > 0, grad, grad * mlp.slope)
+        grad_pooled = F.pad((grad @ first).view(len(a), pools, -1), (0, 0, 0, 2 - pools))
+        return grad_pooled, [(grad.T @ inputs).view(mlp.first.shape), grad.sum(0), *second_grads]

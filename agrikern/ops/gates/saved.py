@@ -10,10 +10,13 @@ class Saved(NamedTuple):
     gate: Tensor  # [B, C]
     planes: Tensor | None = None  # the spatial conv's input, in the kernels' own layout
     logits: Tensor | None = None  # [B, 1, H, W]
+    # [B, 2, hidden], on either side of the MLP's activation. The CPU works them out again.
+    before: Tensor | None = None
+    active: Tensor | None = None
 
 
-class Routed(NamedTuple):
-    """The spatial half's gradients."""
+class LogitGradient(NamedTuple):
+    """What the spatial half's first backward pass finds. Both are [B, 1, H, W]."""
 
-    grad_planes: Tensor | None = None  # [B, 2, H, W]
-    ties: Tensor | None = None  # [B, 1, H, W]: the first channel at the maximum, or their number
+    grad: Tensor | None = None
+    ties: Tensor | None = None  # the first channel at the maximum, or their number

@@ -1,0 +1,147 @@
+# mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: E501
+"""Flash attention along one line of pixels. The rows go first; a second launch carries each softmax
+on down the columns, leaving out the pixel itself.
+
+A line has `length` pixels, `step` apart. ALIGN_D is the alignment of q and k, and ALIGN that of the
+maps as wide as v.
+"""
+
+import triton
+import triton.language as tl
+
+from agrikern.ops.triton_common import block_range, load_tile, store_tile
+from agrikern.ops.triton_vectors import aligned, sum_all
+
+
+# fmt: off
+@triton.jit
+def first_pixel(line, length, step):
+    return line.to(tl.int64) // step * step * length + line % step
+
+
+@triton.jit
+def load_line(x, stride, p, exists, c, channels):
+    """[positions, channels] in the map's own dtype, for the tensor cores."""
+    return tl.load(x + p[:, None] * stride + c[None, :], exists[:, None] & (c < channels)[None, :], other=0.0)
+
+
+@triton.jit
+def masked_logits(left, right, i, j, length, is_column, PRECISION: tl.constexpr):
+    """[i, j]: of queries by keys, or of keys by queries."""
+    counts = (j < length)[None, :] & ((i[:, None] != j[None, :]) | (is_column == 0))
+    return tl.where(counts, tl.dot(left, tl.trans(right), input_precision=PRECISION), -float("inf"))
+
+
+@triton.jit(do_not_specialize=["length", "step"])
+def forward_kernel(q, k, v, residual, gamma, attended, of_rows, softmaxes, out,
+                   q_stride, k_stride, v_stride, residual_stride, length, step, depth, channels,
+                   KEEP: tl.constexpr, COLUMN: tl.constexpr, ALIGN_D: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+                   BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
+    q_stride, k_stride, depth = aligned(q_stride, ALIGN_D), aligned(k_stride, ALIGN_D), aligned(depth, ALIGN_D)
+    v_stride, residual_stride, channels = aligned(v_stride, ALIGN), aligned(residual_stride, ALIGN), aligned(channels, ALIGN)
+    blocks = tl.cdiv(length, BLOCK)
+    first, i = first_pixel(tl.program_id(0) // blocks, length, step), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    p, d, c = first + i.to(tl.int64) * step, tl.arange(0, BLOCK_D), block_range(1, BLOCK_C)
+    mask = (i < length)[:, None] & (c < channels)[None, :]
+    queries = load_line(q, q_stride, p, i < length, d, depth)
+    if COLUMN:
+        top, total = tl.load(of_rows + 2 * p, i < length, other=0.0), tl.load(of_rows + 2 * p + 1, i < length, other=1.0)
+        o = load_tile(attended, channels, p, c, mask) * total[:, None]
+    else:
+        top, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        o = tl.zeros((BLOCK, BLOCK_C), tl.float32)
+    for offset in range(0, length, BLOCK):
+        j = offset + tl.arange(0, BLOCK)
+        others = first + j.to(tl.int64) * step
+        logits = masked_logits(queries, load_line(k, k_stride, others, j < length, d, depth), i, j, length, COLUMN, PRECISION)
+        higher = tl.maximum(top, tl.max(logits, 1))
+        weights, carry = tl.exp(logits - higher[:, None]), tl.exp(top - higher)
+        values = load_line(v, v_stride, others, j < length, c, channels)
+        o = tl.dot(weights.to(values.dtype), values, o * carry[:, None], input_precision=PRECISION)
+        top, total = higher, total * carry + tl.sum(weights, 1)
+    o /= total[:, None]
+    if tl.program_id(1) == 0:
+        state = (softmaxes if COLUMN else of_rows) + 2 * p
+        tl.store(state, top, i < length)
+        tl.store(state + 1, total, i < length)
+    if KEEP or not COLUMN:
+        store_tile(attended, channels, p, c, mask, o)
+    if COLUMN:
+        if gamma is not None:
+            o *= tl.load(gamma).to(tl.float32)
+        if residual is not None:
+            o += load_tile(residual, residual_stride, p, c, mask)
+        store_tile(out, channels, p, c, mask, o)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def delta_kernel(grad, grad_stride, ALIGN: tl.constexpr, attended, narrow, deltas, partial, pixels, channels,
+                 BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
+    # δ = Σ grad · attended of each pixel, whose sum is γ's gradient. `narrow` gets grad in its own dtype.
+    grad_stride, channels = aligned(grad_stride, ALIGN), aligned(channels, ALIGN)
+    p = block_range(0, BLOCK_P)
+    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    for offset in range(0, channels, BLOCK_C):
+        c = offset + tl.arange(0, BLOCK_C)
+        mask = (p < pixels)[:, None] & (c < channels)[None, :]
+        g = load_tile(grad, grad_stride, p, c, mask)
+        sums += g * load_tile(attended, channels, p, c, mask)
+        if narrow is not None:
+            store_tile(narrow, channels, p, c, mask, g)
+    delta = tl.sum(sums, 1)
+    tl.store(deltas + p, delta, p < pixels)
+    tl.store(partial + tl.program_id(0), tl.sum(delta, 0))
+
+
+@triton.jit
+def accumulate(term, out, carried, stride, p, exists, c, channels, is_first, is_last):
+    """Adds to a sum that ends in `out`. Until then it is in `carried`, or without that in `out` too."""
+    mask = exists[:, None] & (c < channels)[None, :]
+    if carried is None:
+        store_tile(out, stride, p, c, mask, term + load_tile(out, stride, p, c, mask & (is_first == 0)))
+    else:
+        total = term + load_tile(carried, stride, p, c, mask & (is_first == 0))
+        store_tile(carried, stride, p, c, mask & (is_last == 0), total)
+        store_tile(out, stride, p, c, mask & is_last, total)
+
+
+@triton.jit(do_not_specialize=["length", "step", "is_column", "partials"])
+def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, softmaxes, deltas, partial, grad_gamma,
+                    grad_q, grad_k, grad_v, carried_q, carried_k, carried_v,
+                    q_stride, k_stride, v_stride, grad_qk_stride, grad_v_stride, length, step, is_column, partials, depth, channels,
+                    WHOLE: tl.constexpr, ALIGN_D: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
+    # dS = P ⊙ (g·vᵀ − δ), dq = γ·dS·k, dk = γ·dSᵀ·q and dv = γ·Pᵀ·g, with P and dS held as [keys, queries].
+    # A program has a whole line, so it works out each score once and nothing is added from two places.
+    q_stride, k_stride, grad_qk_stride, depth = aligned(q_stride, ALIGN_D), aligned(k_stride, ALIGN_D), aligned(grad_qk_stride, ALIGN_D), aligned(depth, ALIGN_D)
+    grad_stride, v_stride, grad_v_stride, channels = aligned(grad_stride, ALIGN), aligned(v_stride, ALIGN), aligned(grad_v_stride, ALIGN), aligned(channels, ALIGN)
+    scale = 1.0
+    if gamma is not None:
+        scale = tl.load(gamma).to(tl.float32)
+        if tl.program_id(0) + is_column == 0:
+            tl.store(grad_gamma, sum_all(partial, partials).to(grad_gamma.dtype.element_ty))
+    first, d = first_pixel(tl.program_id(0), length, step), tl.arange(0, BLOCK_D)
+    tiles = 1 if WHOLE else tl.cdiv(length, BLOCK)
+    for pair in range(tiles * tiles):
+        key_tile, query_tile = pair // tiles, pair % tiles
+        i, j = query_tile * BLOCK + tl.arange(0, BLOCK), key_tile * BLOCK + tl.arange(0, BLOCK)
+        at_i, at_j = first + i.to(tl.int64) * step, first + j.to(tl.int64) * step
+        queries, keys = load_line(q, q_stride, at_i, i < length, d, depth), load_line(k, k_stride, at_j, j < length, d, depth)
+        top = tl.load(softmaxes + 2 * at_i, i < length, other=0.0)
+        share = 1 / tl.load(softmaxes + 2 * at_i + 1, i < length, other=1.0)
+        logits = tl.where((j < length)[:, None], masked_logits(keys, queries, j, i, length, is_column, PRECISION), -float("inf"))
+        weights = tl.exp(logits - top[None, :]) * share[None, :]
+        rounded = weights.to(keys.dtype)
+        opens, closes = query_tile + is_column == 0, (query_tile == tiles - 1) & (is_column != 0)
+        products = tl.zeros((BLOCK, BLOCK), tl.float32)
+        for offset in range(0, channels, BLOCK_C):
+            c = offset + tl.arange(0, BLOCK_C)
+            g = load_line(grad, grad_stride, at_i, i < length, c, channels)
+            products = tl.dot(load_line(v, v_stride, at_j, j < length, c, channels), tl.trans(g), products, input_precision=PRECISION)
+            accumulate(scale * tl.dot(rounded, g, input_precision=PRECISION), grad_v, carried_v, grad_v_stride, at_j, j < length, c, channels, opens, closes)
+        ds = (weights * (products - tl.load(deltas + at_i, i < length, other=0.0)[None, :])).to(keys.dtype)
+        accumulate(scale * tl.dot(ds, queries, input_precision=PRECISION), grad_k, carried_k, grad_qk_stride, at_j, j < length, d, depth, opens, closes)
+        opens, closes = key_tile + is_column == 0, (key_tile == tiles - 1) & (is_column != 0)
+        accumulate(scale * tl.dot(tl.trans(ds), keys, input_precision=PRECISION), grad_q, carried_q, grad_qk_stride, at_i, i < length, d, depth, opens, closes)
+        tl.debug_barrier()  # another thread may add to what this one stored
+# fmt: on
