@@ -65,7 +65,8 @@ def check(x: Tensor, weights: Atrous, geometry: Geometry) -> tuple[int, ...]:
     check_conv([Source(x)], near, geometry, dtypes)
     check_tensor("weights.far", far, near.shape, x.device, dtypes)
     size = geometry.output_size(x.shape[2:], near.shape[2:])
-    if size != dilated(geometry).output_size(x.shape[2:], near.shape[2:]):
+    pooled = geometry._replace(padding=(0, 0)).output_size(x.shape[2:], (1, 1))
+    if not size == pooled == dilated(geometry).output_size(x.shape[2:], near.shape[2:]):
         raise ValueError(
             f"padding must be half the dilated kernel, for both branches to agree in size, "
             f"got {geometry.padding}"

@@ -8,12 +8,14 @@ from agrikern.ops.conv.arguments import Geometry, Pair
 from agrikern.ops.norm import Norm
 from agrikern.ops.norm_act.reference import batch_norm_act
 
+STANDARD_EPS = 1e-5
+
 
 def standardize(weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     """γ · (W − mean) / √(unbiased variance + 1e-5) + β per output channel, in fp32 or better."""
     rows = weight.flatten(1).to(torch.promote_types(weight.dtype, torch.float32))
     ratio = 1 - 1 / rows.shape[1]  # of the biased variance, which layer_norm uses, to the unbiased
-    normal = F.layer_norm(rows, rows.shape[1:], eps=1e-5 * ratio).view(weight.shape)
+    normal = F.layer_norm(rows, rows.shape[1:], eps=STANDARD_EPS * ratio).view(weight.shape)
     return torch.addcmul(beta.to(rows.dtype), normal, gamma.to(rows.dtype) * ratio**0.5)
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import permutations, product
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from agrikern.ops.atrous import SwitchableAtrous
 from agrikern.ops.atrous.arguments import Atrous, Pointwise
-from agrikern.ops.atrous.reference import standardize
+from agrikern.ops.atrous.filters import StandardizedFilters
+from agrikern.program.nodes import PyTorchNode
 from agrikern.recognize.matchers.parts import is_pointwise, loose_parameters, modules_of, one_map
 from agrikern.recognize.proposal import Proposal, Proven, Seen
 from agrikern.recognize.scope import Scope
@@ -21,8 +21,8 @@ OPERATIONS = """
 """
 
 
-def standardized(weight: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-    return standardize(weight, gamma, beta).to(weight.dtype)
+class Filters(StandardizedFilters, PyTorchNode):
+    """It reads no map, so the rules for fused nodes do not apply to it."""
 
 
 class Variant(NamedTuple):
@@ -33,8 +33,13 @@ class Variant(NamedTuple):
     tail: list[str]
 
     def emit(self, scope: Scope, x: Any) -> Any:
-        near = scope.torch(standardized, *map(scope.weight, ("weight", self.gamma, self.beta)))
-        far = scope.torch(torch.add, near, scope.weight(self.difference))
+        filters = Filters(
+            weight=scope.weight("weight"),
+            difference=scope.weight(self.difference),
+            gamma=scope.weight(self.gamma),
+            beta=scope.weight(self.beta),
+        )
+        near, far = scope.add_several(filters, count=2)
         convs = [
             Pointwise(scope.weight(f"{name}.weight"), scope.weight(f"{name}.bias"))
             for name in self.convs
