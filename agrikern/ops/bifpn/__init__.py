@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,21 +11,18 @@ from torch import Tensor
 from agrikern.ops.activation import Activation
 from agrikern.ops.autograd import first_order
 from agrikern.ops.bifpn import reference
-from agrikern.ops.bifpn.reference import NORMALIZATIONS
 from agrikern.ops.conv.arguments import Source, as_sources
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
-from agrikern.ops.layout import in_layout as in_layout
+from agrikern.ops.norm_act.bound import as_planned
 from agrikern.ops.operation import Operation, Run, converting
-from agrikern.runtime.backend import needs_graph as needs_graph
-from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import (
+    MapSpec,
     check_map,
     check_tensor,
     companion_dtypes,
     is_channels_last,
-    new_map,
 )
 
 OP = Op("bifpn")
@@ -37,11 +33,6 @@ class Weighting(NamedTuple):
     normalization: str
     eps: float
     activation: Activation
-
-    @property
-    def codes(self) -> tuple[int, float, int, float]:
-        kind, activation = NORMALIZATIONS.index(self.normalization), self.activation
-        return kind, float(self.eps), activation.code, float(activation.slope)
 
 
 def weighted_sum(
@@ -89,13 +80,16 @@ class WeightedSum(Operation):
         kernels = OP.kernels(maps[0], unless=unless)
         if kernels is None:
             return None
-        run = partial(direct_apply(_WeightedSum), kernels, self.weighting, upsampled)
+        first = maps[0]
+        shape = batch, channels, height, width = (*first.shape[:2], *self.sources[0].size)
+        specs, converters = zip(*(as_read(x, x.dtype) for x in maps), strict=True)
+        sources = list(zip(specs, upsampled, strict=True))
+        bound = kernels.BoundSum(sources, specs[0].dense(shape), self.weighting)
+        run = partial(direct_apply(_WeightedSum), bound, specs)
         if any(upsampled) or not all(map(nchw_fallback_reason, maps)):
-            return converting(run, [None, *(as_read(x, x.dtype)[1] for x in maps)])
+            return converting(run, [None, *converters])
 
         # Without upsampling the op is pointwise, so NCHW memory can be read as channels-last.
-        shape = batch, channels, height, width = maps[0].shape
-
         def on_planes(weights: Tensor, *planar: Tensor) -> Tensor:
             views = [x.view(batch, height, width, channels).permute(0, 3, 1, 2) for x in planar]
             return run(weights, *views).permute(0, 2, 3, 1).view(shape)
@@ -115,37 +109,19 @@ def _check(sources: Sequence[Source], weights: Tensor) -> None:
     check_tensor("weights", weights, (len(sources),), first.device, companion_dtypes(first.dtype))
 
 
-def _forward(
-    kernels: ModuleType, sources: list[Source], weights: Tensor, weighting: Weighting
-) -> Tensor:
-    out = new_map(sources[0].tensor, (*sources[0].tensor.shape[:2], *sources[0].size))
-    kernels.forward(sources, weights, weighting.codes, out)
-    return out
-
-
 class _WeightedSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        kernels: ModuleType,
-        weighting: Weighting,
-        upsampled: tuple[bool, ...],
-        weights: Tensor,
-        *maps: Tensor,
+        ctx: Any, bound: Any, specs: Sequence[MapSpec], weights: Tensor, *maps: Tensor
     ) -> Tensor:
         ctx.save_for_backward(weights, *maps)
-        ctx.kernels, ctx.weighting, ctx.upsampled = kernels, weighting, upsampled
-        return _forward(kernels, list(map(Source, maps, upsampled)), weights, weighting)
+        ctx.bound = bound
+        ctx.specs = specs
+        return bound.forward(maps, weights)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weights, *maps), weighting = saved, ctx.weighting
-        sources, grads = list(map(Source, maps, ctx.upsampled)), list(map(new_map, maps))
-        dots = ctx.kernels.backward(channels_last(grad), sources, weights, weighting.codes, grads)
-        with torch.enable_grad():  # a handful of numbers
-            raw = weights.detach().float().requires_grad_()
-            (grad_weights,) = torch.autograd.grad(
-                reference.normalize(raw, *weighting[:2]), raw, dots
-            )
-        return None, None, None, grad_weights, *grads
+        weights, *kept = saved
+        maps = list(map(as_planned, kept, ctx.specs))
+        return None, None, *ctx.bound.backward(channels_last(grad), maps, weights)

@@ -1,118 +1,149 @@
-# mypy: disable-error-code="no-untyped-def"
-from typing import Any
+"""Binds the kernels of kernels.py to one shape."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from agrikern.ops.bifpn import MAX_SOURCES
+from agrikern.ops.bifpn import MAX_SOURCES, Weighting, kernels
 from agrikern.ops.bifpn.reference import NORMALIZATIONS
-from agrikern.ops.conv.arguments import Source
-from agrikern.ops.triton_common import (
-    activate,
-    activation_gradient,
-    block_range,
-    coarse_pixel,
-    load_tile,
-    source_args,
-    store_tile,
-)
-from agrikern.runtime.maps import pixel_stride
-from agrikern.runtime.triton_launch import Tile, launch
-
-NONE, _, RELU, SILU, SOFTMAX = map(tl.constexpr, range(len(NORMALIZATIONS)))
-SLOTS = tl.constexpr(MAX_SOURCES)
+from agrikern.ops.triton_vectors import alignment, floats, gradient_for
+from agrikern.runtime.maps import MapSpec, pixel_stride
+from agrikern.runtime.triton_launch import BoundKernel, Tile
 
 
-# fmt: off
-@triton.jit
-def load_shares(weights, eps, COUNT: tl.constexpr, NORMALIZATION: tl.constexpr):
-    """The normalised weights, in the first COUNT of SLOTS places."""
-    used = tl.arange(0, SLOTS) < COUNT
-    w = tl.load(weights + tl.arange(0, SLOTS), used, other=0.0).to(tl.float32)
-    if NORMALIZATION == SOFTMAX:
-        w = tl.where(used, w, -float("inf"))
-        w = tl.exp(w - tl.max(w, 0))
-        w /= tl.sum(w, 0)
-    elif NORMALIZATION != NONE:
-        if NORMALIZATION == RELU:
-            w = tl.where(w < 0, 0.0, w)
-        w /= tl.sum(w * tl.sigmoid(w) if NORMALIZATION == SILU else w, 0) + eps
-    return w
+class Shares(NamedTuple):
+    size: int
+    normalization: str
+    eps: float
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {"NORMALIZATION": NORMALIZATIONS.index(self.normalization), "eps": float(self.eps)}
 
 
-@triton.jit
-def share_of(shares, i: tl.constexpr):
-    return tl.sum(tl.where(tl.arange(0, SLOTS) == i, shares, 0.0), 0)
+class _SharesGradient:
+    """Of the raw weights, from what each program of a grid finds for the normalised ones."""
+
+    def __init__(self, shares: Shares, grid: tuple[int, ...], device: torch.device) -> None:
+        self.new_partial = floats(device, prod(grid), MAX_SOURCES)
+        self._kernel = BoundKernel(
+            kernels.shares_gradient_kernel,
+            (1,),
+            device,
+            programs=prod(grid),
+            COUNT=shares.size,
+            **shares.constants,
+        )
+
+    def __call__(self, partial: Tensor, weights: Tensor) -> Tensor:
+        grad = torch.empty_like(weights)
+        self._kernel(partial, weights, grad)
+        return grad
 
 
-@triton.jit
-def mix(sources, strides, shares, fine, coarse, c, mask, UPSAMPLED: tl.constexpr):
-    total = tl.zeros(mask.shape, tl.float32)
-    for i in tl.static_range(len(sources)):
-        total += share_of(shares, i) * load_tile(sources[i], strides[i], coarse if UPSAMPLED >> i & 1 else fine, c, mask)
-    return total
+class BoundSum:
+    def __init__(
+        self, sources: Sequence[tuple[MapSpec, bool]], out: MapSpec, weighting: Weighting
+    ) -> None:
+        batch, channels, height, width = out.shape
+        pixels = batch * height * width
+        strides = tuple(spec.stride for spec, _ in sources)
+        upsampled = sum(upsample << i for i, (_, upsample) in enumerate(sources))
+        shares = Shares(len(sources), weighting.normalization, weighting.eps)
+        common = {
+            "strides": strides,
+            "width": width,
+            "channels": channels,
+            "ACT": weighting.activation.code,
+            "slope": float(weighting.activation.slope),
+            "UPSAMPLED": upsampled,
+            **shares.constants,
+        }
+        self._align = alignment(channels, *strides)
+        self._new_out = out.allocator()
+        self._new_grads = [spec.allocator() for spec, _ in sources]
+        tile = Tile.filling(torch.Size(out.shape))
+        self._forward = BoundKernel(
+            kernels.forward_kernel,
+            tile.grid(pixels, channels),
+            out.device,
+            pixels=pixels,
+            ALIGN=self._align,
+            BLOCK_P=tile.pixels,
+            BLOCK_C=tile.channels,
+            **common,
+        )
+        cells = pixels // 4 if upsampled else pixels
+        tile = Tile.of(channels, elements=1024)
+        grid = tile.grid(cells, channels)
+        self._backward = BoundKernel(
+            kernels.backward_kernel,
+            grid,
+            out.device,
+            cells=cells,
+            BLOCK_P=tile.pixels,
+            BLOCK_C=tile.channels,
+            **common,
+        )
+        self._shares_gradient = _SharesGradient(shares, grid, out.device)
+
+    def forward(self, maps: Sequence[Tensor], weights: Tensor) -> Tensor:
+        out = self._new_out()
+        self._forward(tuple(maps), weights.contiguous(), out)
+        return out
+
+    def backward(self, grad: Tensor, maps: Sequence[Tensor], weights: Tensor) -> list[Tensor]:
+        stride: Any = pixel_stride(grad)
+        weights = weights.contiguous()
+        grads = tuple(new() for new in self._new_grads)
+        partial = self._shares_gradient.new_partial()
+        align = alignment(self._align, stride)
+        self._backward(grad, stride, align, tuple(maps), weights, grads, partial)
+        return [self._shares_gradient(partial, weights), *grads]
 
 
-@triton.jit(do_not_specialize=["pixels", "width"])
-def forward_kernel(sources, strides, weights, out, pixels, width, channels,
-                   NORMALIZATION: tl.constexpr, eps, ACT: tl.constexpr, slope,
-                   UPSAMPLED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
-    mask = (p < pixels)[:, None] & (c < channels)[None, :]
-    coarse = coarse_pixel(p, width)
-    total = mix(sources, strides, load_shares(weights, eps, len(sources), NORMALIZATION), p, coarse, c, mask, UPSAMPLED)
-    store_tile(out, channels, p, c, mask, activate(total, slope, ACT))
+class BoundScaledFilter:
+    def __init__(
+        self,
+        filter_: Tensor,
+        dtype: torch.dtype,
+        widths: Sequence[int],
+        places: Sequence[int | None],
+        shares: Shares,
+    ) -> None:
+        rows, columns = filter_.shape[:2]
+        device = filter_.device
+        tile = Tile.of(columns)
+        grid = tile.grid(rows, columns)
+        constants = {
+            "rows": rows,
+            "columns": columns,
+            "starts": tuple(accumulate(widths[:-1], initial=0)),
+            "places": tuple(-1 if place is None else place for place in places),
+            "COUNT": shares.size,
+            "ALIGN": alignment(columns),
+            "BLOCK_P": tile.pixels,
+            "BLOCK_C": tile.channels,
+            **shares.constants,
+        }
+        self._dtype = dtype
+        self._forward = BoundKernel(kernels.scale_filter_kernel, grid, device, **constants)
+        self._backward = BoundKernel(kernels.scale_filter_backward_kernel, grid, device, **constants)
+        self._shares_gradient = _SharesGradient(shares, grid, device)
 
+    def forward(self, filter_: Tensor, weights: Tensor) -> Tensor:
+        out = filter_.new_empty(filter_.shape, dtype=self._dtype)
+        self._forward(filter_.contiguous(), weights.contiguous(), out)
+        return out
 
-@triton.jit(do_not_specialize=["cells", "width"])
-def backward_kernel(grad, grad_stride, sources, strides, weights, grads, partial, cells, width, channels,
-                    NORMALIZATION: tl.constexpr, eps, ACT: tl.constexpr, slope,
-                    UPSAMPLED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    # A cell is a 2×2 square if any source is upsampled, so one program owns each coarse gradient.
-    SIDE: tl.constexpr = 2 if UPSAMPLED else 1
-    cell, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
-    mask = (cell < cells)[:, None] & (c < channels)[None, :]
-    shares = load_shares(weights, eps, len(sources), NORMALIZATION)
-    square, dots = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), tl.zeros((SLOTS,), tl.float32)
-    for corner in range(SIDE * SIDE):
-        p = (cell // (width // SIDE) * SIDE + corner // 2) * width + cell % (width // SIDE) * SIDE + corner % 2
-        total = mix(sources, strides, shares, p, cell, c, mask, UPSAMPLED)
-        g = activation_gradient(total, load_tile(grad, grad_stride, p, c, mask), slope, ACT)
-        square += g
-        for i in tl.static_range(len(sources)):
-            x = load_tile(sources[i], strides[i], cell if UPSAMPLED >> i & 1 else p, c, mask)
-            dots += tl.where(tl.arange(0, SLOTS) == i, tl.sum(g * x), 0.0)
-            if not UPSAMPLED >> i & 1:
-                store_tile(grads[i], channels, p, c, mask, g * share_of(shares, i))
-    for i in tl.static_range(len(sources)):
-        if UPSAMPLED >> i & 1:
-            store_tile(grads[i], channels, cell, c, mask, square * share_of(shares, i))
-    program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(partial + program * SLOTS + tl.arange(0, SLOTS), dots)
-# fmt: on
-
-
-def forward(sources: list[Source], weights: Tensor, codes: tuple[Any, ...], out: Tensor) -> None:
-    (*maps, upsampled), channels = source_args(sources), out.shape[1]
-    pixels, tile = out.numel() // channels, Tile.filling(out.shape)
-    arguments = *maps, weights.contiguous(), out, pixels, out.shape[3], channels, *codes, upsampled
-    launch(forward_kernel, tile.grid(pixels, channels), out, *arguments, *tile)
-
-
-def backward(
-    grad: Tensor,
-    sources: list[Source],
-    weights: Tensor,
-    codes: tuple[Any, ...],
-    grads: list[Tensor],
-) -> Tensor:
-    (*maps, upsampled), channels = source_args(sources), grad.shape[1]
-    cells, tile = grad.numel() // channels // (4 if upsampled else 1), Tile.of(channels, 1024)
-    grid = tile.grid(cells, channels)
-    partial = grad.new_empty((grid[0] * grid[1], MAX_SOURCES), dtype=torch.float32)
-    tensors = grad, pixel_stride(grad), *maps, weights.contiguous(), tuple(grads), partial
-    sizes = cells, grad.shape[3], channels
-    launch(backward_kernel, grid, grad, *tensors, *sizes, *codes, upsampled, *tile)
-    return partial.sum(0)[: len(sources)]
+    def backward(self, grad: Tensor, filter_: Tensor, weights: Tensor) -> tuple[Any, Tensor]:
+        """Of the filter and the weights."""
+        weights = weights.contiguous()
+        grad_filter = gradient_for(filter_)
+        partial = self._shares_gradient.new_partial()
+        self._backward(grad.contiguous(), filter_.contiguous(), weights, grad_filter, partial)
+        return grad_filter, self._shares_gradient(partial, weights)

@@ -5,22 +5,18 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from agrikern.ops.activation import Activation
 from agrikern.ops.bifpn import MAX_SOURCES, WeightedSum, Weighting
-from agrikern.ops.bifpn.reference import normalize
 from agrikern.ops.conv.arguments import Source
-from agrikern.program.nodes import Call, Concat
+from agrikern.program.nodes import Concat
+from agrikern.program.passes.shares import Shares
 from agrikern.recognize.matchers.parts import constants
 from agrikern.recognize.proposal import Proposal, Proven, Seen
 from agrikern.recognize.scope import Scope
 
 OPERATIONS = "_softmax add convolution div empty mul native_batch_norm relu sigmoid silu sum"
-
-
-def shares(weights: Tensor, normalization: str, eps: float) -> tuple[Tensor, ...]:
-    return normalize(weights, normalization, eps).unbind()
 
 
 class Variant(NamedTuple):
@@ -36,8 +32,8 @@ class Variant(NamedTuple):
             weighting = Weighting(self.normalization, self.eps, Activation(self.activation))
             y = scope.add(WeightedSum(list(map(Source, maps)), weights, weighting))
         else:
-            options = {"normalization": self.normalization, "eps": self.eps}
-            scales = scope.add_several(Call(shares, (weights,), options), count=len(maps))
+            shares = Shares(weights, self.normalization, self.eps)
+            scales = scope.add_several(shares, count=len(maps))
             y = scope.add(Concat([Source(x, scale=s) for x, s in zip(maps, scales, strict=True)]))
         for name in self.tail:
             y = scope.call(name, y)
