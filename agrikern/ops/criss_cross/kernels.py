@@ -27,10 +27,9 @@ def load_line(x, stride, p, exists, c, channels):
 
 
 @triton.jit
-def masked_logits(left, right, i, j, length, is_column, PRECISION: tl.constexpr):
-    """[i, j]: of queries by keys, or of keys by queries."""
-    counts = (j < length)[None, :] & ((i[:, None] != j[None, :]) | (is_column == 0))
-    return tl.where(counts, tl.dot(left, tl.trans(right), input_precision=PRECISION), -float("inf"))
+def masked_logits(queries, keys, i, j, length, is_column, PRECISION: tl.constexpr):
+    counts = (j < length)[None, :] & (tl.where(is_column != 0, i, -1)[:, None] != j[None, :])
+    return tl.where(counts, tl.dot(queries, tl.trans(keys), input_precision=PRECISION), -float("inf"))
 
 
 @triton.jit(do_not_specialize=["length", "step"])
@@ -111,7 +110,7 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, soft
                     grad_q, grad_k, grad_v, carried_q, carried_k, carried_v,
                     q_stride, k_stride, v_stride, grad_qk_stride, grad_v_stride, length, step, is_column, partials, depth, channels,
                     WHOLE: tl.constexpr, ALIGN_D: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
-    # dS = P ⊙ (g·vᵀ − δ), dq = γ·dS·k, dk = γ·dSᵀ·q and dv = γ·Pᵀ·g, with P and dS held as [keys, queries].
+    # dS = P ⊙ (g·vᵀ − δ), dq = γ·dS·k, dk = γ·dSᵀ·q and dv = γ·Pᵀ·g.
     # A program has a whole line, so it works out each score once and nothing is added from two places.
     q_stride, k_stride, grad_qk_stride, depth = aligned(q_stride, ALIGN_D), aligned(k_stride, ALIGN_D), aligned(grad_qk_stride, ALIGN_D), aligned(depth, ALIGN_D)
     grad_stride, v_stride, grad_v_stride, channels = aligned(grad_stride, ALIGN), aligned(v_stride, ALIGN), aligned(grad_v_stride, ALIGN), aligned(channels, ALIGN)
@@ -126,22 +125,25 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, soft
         key_tile, query_tile = pair // tiles, pair % tiles
         i, j = query_tile * BLOCK + tl.arange(0, BLOCK), key_tile * BLOCK + tl.arange(0, BLOCK)
         at_i, at_j = first + i.to(tl.int64) * step, first + j.to(tl.int64) * step
-        queries, keys = load_line(q, q_stride, at_i, i < length, d, depth), load_line(k, k_stride, at_j, j < length, d, depth)
-        top = tl.load(softmaxes + 2 * at_i, i < length, other=0.0)
-        share = 1 / tl.load(softmaxes + 2 * at_i + 1, i < length, other=1.0)
-        logits = tl.where((j < length)[:, None], masked_logits(keys, queries, j, i, length, is_column, PRECISION), -float("inf"))
-        weights = tl.exp(logits - top[None, :]) * share[None, :]
-        rounded = weights.to(keys.dtype)
-        opens, closes = query_tile + is_column == 0, (query_tile == tiles - 1) & (is_column != 0)
         products = tl.zeros((BLOCK, BLOCK), tl.float32)
         for offset in range(0, channels, BLOCK_C):
             c = offset + tl.arange(0, BLOCK_C)
-            g = load_line(grad, grad_stride, at_i, i < length, c, channels)
-            products = tl.dot(load_line(v, v_stride, at_j, j < length, c, channels), tl.trans(g), products, input_precision=PRECISION)
-            accumulate(scale * tl.dot(rounded, g, input_precision=PRECISION), grad_v, carried_v, grad_v_stride, at_j, j < length, c, channels, opens, closes)
-        ds = (weights * (products - tl.load(deltas + at_i, i < length, other=0.0)[None, :])).to(keys.dtype)
-        accumulate(scale * tl.dot(ds, queries, input_precision=PRECISION), grad_k, carried_k, grad_qk_stride, at_j, j < length, d, depth, opens, closes)
+            values = load_line(v, v_stride, at_j, j < length, c, channels)
+            products = tl.dot(load_line(grad, grad_stride, at_i, i < length, c, channels), tl.trans(values), products, input_precision=PRECISION)
+        queries, keys = load_line(q, q_stride, at_i, i < length, d, depth), load_line(k, k_stride, at_j, j < length, d, depth)
+        top = tl.load(softmaxes + 2 * at_i, i < length, other=float("inf"))
+        share = 1 / tl.load(softmaxes + 2 * at_i + 1, i < length, other=1.0)
+        weights = tl.exp(masked_logits(queries, keys, i, j, length, is_column, PRECISION) - top[:, None]) * share[:, None]
+        ds = (weights * (products - tl.load(deltas + at_i, i < length, other=0.0)[:, None])).to(keys.dtype)
+        rounded = weights.to(keys.dtype)
         opens, closes = key_tile + is_column == 0, (key_tile == tiles - 1) & (is_column != 0)
-        accumulate(scale * tl.dot(tl.trans(ds), keys, input_precision=PRECISION), grad_q, carried_q, grad_qk_stride, at_i, i < length, d, depth, opens, closes)
+        accumulate(scale * tl.dot(ds, keys, input_precision=PRECISION), grad_q, carried_q, grad_qk_stride, at_i, i < length, d, depth, opens, closes)
+        opens, closes = query_tile + is_column == 0, (query_tile == tiles - 1) & (is_column != 0)
+        accumulate(scale * tl.dot(tl.trans(ds), queries, input_precision=PRECISION), grad_k, carried_k, grad_qk_stride, at_j, j < length, d, depth, opens, closes)
+        # A second loop reads g again, from the cache, so that P and g·vᵀ need not share the registers.
+        for offset in range(0, channels, BLOCK_C):
+            c = offset + tl.arange(0, BLOCK_C)
+            term = tl.dot(tl.trans(rounded), load_line(grad, grad_stride, at_i, i < length, c, channels), input_precision=PRECISION)
+            accumulate(scale * term, grad_v, carried_v, grad_v_stride, at_j, j < length, c, channels, opens, closes)
         tl.debug_barrier()  # another thread may add to what this one stored
 # fmt: on
