@@ -12,13 +12,10 @@ from agrikern.ops import recompute
 from agrikern.ops.autograd import first_order
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, channels_last
-from agrikern.ops.layout import in_layout as in_layout
 from agrikern.ops.max_pool import reference
 from agrikern.ops.operation import Operation, Run, converting
-from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import check_map, new_map
-from agrikern.runtime.maps import is_channels_last as is_channels_last
 
 OP = Op("max_pool")
 
@@ -38,7 +35,7 @@ class MaxPool(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.x, self.recipe
 
-    def reference(self, x: Tensor, _: Any) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Tensor, _: Any) -> Tensor:
         return reference.max_pool_2x2(x)
 
     def check(self) -> None:
