@@ -158,7 +158,7 @@ def logistic(u, ACT: tl.constexpr):
 
 @triton.jit
 def activate(u, slope, ACT: tl.constexpr):
-    if ACT == SILU or ACT == TANH_SILU:
+    if ACT == SILU or ACT == TANH_SILU:  # noqa: SIM109 (Triton has no `in`)
         u = u * logistic(u, ACT)
     elif ACT == RELU:
         u = tl.where(u < 0, 0.0, u)  # tl.maximum would drop a NaN
@@ -171,7 +171,7 @@ def activate(u, slope, ACT: tl.constexpr):
 
 @triton.jit
 def activation_gradient(u, g, slope, ACT: tl.constexpr):
-    if ACT == SILU or ACT == TANH_SILU:
+    if ACT == SILU or ACT == TANH_SILU:  # noqa: SIM109 (Triton has no `in`)
         s = logistic(u, ACT)
         g = g * s * (1 + u * (1 - s))
     elif ACT == RELU:

@@ -56,7 +56,7 @@ def card_of(device: torch.device) -> Card:
 
 @functools.cache
 def _read_card(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(
         multiprocessors=properties.multi_processor_count,
         shared_bytes=properties.shared_memory_per_block_optin,

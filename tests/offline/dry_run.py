@@ -74,7 +74,8 @@ class _PyTorchKernels(TorchDispatchMode):
 
 
 @contextmanager
-def dry_run(*modules, count_pytorch=True):
+def dry_run(*modules, count_pytorch=True, autocast=None):
+    """Meta tensors have no autocast, so that dtype only reaches our ops, and not PyTorch's."""
     launches, maps = [], []
     weights.clear()
     weights.update(x.untyped_storage()._cdata for module in modules for x in module.parameters())
@@ -114,6 +115,8 @@ def dry_run(*modules, count_pytorch=True):
             ),
         ):
             stack.enter_context(change)
+        if autocast:
+            stack.enter_context(patch("agrikern.runtime.maps.autocast_dtype", lambda _: autocast))
         if count_pytorch:
             stack.enter_context(_PyTorchKernels(launches))
         yield launches

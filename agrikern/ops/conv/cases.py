@@ -73,7 +73,7 @@ def _small_detector() -> nn.Module:
 
     def call(self: Any, image: Tensor, coarse: Tensor, residual: Tensor) -> Tensor:
         fine = conv_bn_act(image, self.stem, stride=2, padding=2)
-        sources = [Source(coarse, upsample=True), fine]
+        sources = [Source(coarse, upsample=True), Source(fine)]
         y = conv_bn_act(sources, self.neck, None, Norm.of(self.bn), "silu", residual)
         return Conv([Source(y)], Filter(self.head), self.bias, pads_channels=True).run()
 

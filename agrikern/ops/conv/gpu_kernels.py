@@ -1,4 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: E501
 """Dense convs as implicit GEMMs: pixels p by output channels c, summed over input channels k.
 
 A filter is [out, tap, in]. ALIGN_C divides the sizes and strides along c, and ALIGN_K those along

@@ -1,4 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: E501
 """A conv of an image on a GPU, as a k×1 conv that makes several neighbouring pixels at once.
 
 The image is copied with four channels and a border of zeros. The conv's input "pixel" is a run of

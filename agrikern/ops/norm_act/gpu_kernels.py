@@ -1,4 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: E501
 """Each reduction is two launches: partial sums over spans of pixels, then one program a channel,
 which adds them in a fixed order and works out that channel's coefficients. So the kernels that
 stream maps in training take no square root and divide nothing."""
