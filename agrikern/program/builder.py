@@ -1,5 +1,6 @@
 """Collects a program's nodes, and gives in-place writes their meaning."""
 
+from agrikern.program.traced import Query, Traced, View
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -31,10 +32,10 @@ class Builder:
     def add(self, op: Any, block: str, count: int = 1, shape: Any = None) -> tuple[Value, ...]:
         """Appends a node with `count` outputs. `shape` is for one that follows from the weights."""
         node = Node(self.current(op), (), block)
-        is_weight = not isinstance(op, Opaque) and all(x.is_weight for x in node.inputs)
+        is_weight = not isinstance(op, Opaque | Traced) and all(x.is_weight for x in node.inputs)
         size = None if shape is None else torch.Size(shape)
         node.outputs = tuple(Value(shape=size, is_weight=is_weight) for _ in range(count))
-        if isinstance(op, Opaque | Split):
+        if isinstance(op, Opaque | Split | View):
             self._shared.update(node.inputs, node.outputs)
         self.nodes.append(node)
         return node.outputs
@@ -74,17 +75,19 @@ class Builder:
 
 
 def _with_visible_views(nodes: list[Node], results: set[Value]) -> list[Node]:
-    """A split becomes opaque if other code gets its input or a part, so that they stay views."""
+    """A view becomes opaque if other code gets its input or its result, so that it stays one."""
     visible = results | {x for n in nodes if isinstance(n.op, Opaque) for x in n.inputs}
+    sizes = {x for node in nodes if isinstance(node.op, Query) for x in node.outputs}
     nodes = list(nodes)
     while found := [
         i
         for i, node in enumerate(nodes)
-        if isinstance(node.op, Split) and not visible.isdisjoint((*node.inputs, *node.outputs))
+        if isinstance(node.op, Split | View)
+        and not visible.isdisjoint({*node.inputs, *node.outputs} - sizes)
     ]:
         for i in found:
-            split = nodes[i]
-            visible.update(split.inputs, split.outputs)
-            function: Callable[..., Any] = split.op.reference
-            nodes[i] = Node(Opaque(function, (split.op.x,)), split.outputs, split.block)
+            view = nodes[i]
+            visible.update(view.inputs, view.outputs)
+            function = view.op.template if isinstance(view.op, View) else view.op.reference
+            nodes[i] = Node(Opaque(function, view.op.operands()), view.outputs, view.block)
     return nodes

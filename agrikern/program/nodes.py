@@ -118,7 +118,9 @@ class ToContiguous(PyTorchNode):
     x: Any
 
     def reference(self, x: Any) -> Any:
-        return in_layout(x, keep_channels_last=False) if is_plain(x) and is_map(x) else x
+        if not is_plain(x):
+            return x
+        return in_layout(x, keep_channels_last=False) if is_map(x) else x.contiguous()
 
 
 @dataclass

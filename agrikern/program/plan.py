@@ -1,5 +1,6 @@
 """Plans: a segment's nodes with every check and choice settled, for one signature of its inputs."""
 
+from agrikern.program.guard import is_scalar
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -51,10 +52,19 @@ def gatherer(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
 def signature(inputs: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(
         [
-            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if is_plain(x) else type(x)
+            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if is_plain(x) else _form(x)
             for x in inputs
         ]
     )
+
+
+def _form(x: Any) -> Any:
+    """Of a size, of what an opaque node gave, or of a tensor of another class."""
+    if isinstance(x, list | tuple):
+        return type(x), signature(x)
+    if isinstance(x, Tensor) and not x.is_nested:
+        return type(x), x.shape, x.dtype, x.device
+    return type(x), x if is_scalar(x) else None
 
 
 class PlacedNode(NamedTuple):

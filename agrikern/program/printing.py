@@ -1,5 +1,6 @@
 """A program as text, one node a line."""
 
+from agrikern.program.traced import Template, Traced
 import re
 from dataclasses import MISSING, fields
 from typing import Any
@@ -48,9 +49,17 @@ class _Printer:
             if name not in defaults or text != self.text(defaults[name])
         ]
 
+    def call(self, template: Template, operands: tuple[Any, ...]) -> str:
+        args, kwargs = template.fill(operands)
+        return f"{template.name}({', '.join([*map(self.text, args), *self.settings(kwargs, {})])})"
+
     def op(self, op: Any) -> str:
         if isinstance(op, InFloat32):
             return f"{self.op(op.op)} in float32"
+        if isinstance(op, Traced):
+            return f"torch {self.call(op.template, op.arguments)}"
+        if isinstance(op, Opaque) and isinstance(op.function, Template):
+            return f"opaque {self.call(op.function, op.arguments)}"
         if isinstance(op, Call | Opaque):
             arguments = [
                 *map(self.text, op.arguments),

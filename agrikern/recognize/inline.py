@@ -1,5 +1,8 @@
 """Builds one flat program from a module, with the nodes of its children in their places."""
 
+from agrikern.program.ir import leaves
+from agrikern.program.passes.activations import name_activations
+from agrikern.program.traced import Traced
 from collections.abc import Callable
 from dataclasses import replace
 from types import FunctionType, MethodType
@@ -30,6 +33,8 @@ def forward_of(scope: Scope) -> Method:
     guard = scope.compilation.guard
     found = (guard.entry(vars(cls), "forward", source=cls) for cls in type(module).__mro__)
     function = next(function for function in found if function is not ABSENT)
+    if isinstance(function, staticmethod):
+        return function
     if not isinstance(function, FunctionType):
         raise Refusal("its forward is no plain method")
     return unwrapped(function)
@@ -61,10 +66,10 @@ class Inliner:
         if is_torch_class(cls):
             if method is not cls.forward or not method.__module__.startswith("torch."):
                 raise Refusal("its forward was replaced")
-            return stock.emit(scope, x)
-        wanted = scope.setting(FLAG)
-        if not (getattr(cls, FLAG, False) if wanted is None else wanted):
-            raise Refusal("accelerate() has not switched it on")
+        else:
+            wanted = scope.setting(FLAG)
+            if not (getattr(cls, FLAG, False) if wanted is None else wanted):
+                raise Refusal("accelerate() has not switched it on")
         result, size = self.inline(scope, method, x)
         if size:
             raise Refusal("it is fused on its own, for one size of map")
@@ -73,35 +78,40 @@ class Inliner:
     def inline(self, scope: Scope, method: Method, x: Any) -> tuple[Any, tuple[int, int] | None]:
         """Adds the nodes of `method(module, x)`. Gives the result, and any size it is tied to."""
         compilation = scope.compilation
-        if is_torch_class(type(scope.module)):
-            return stock.emit(scope, x), None
-        is_list = type(x) in (list, tuple)
-        if not all(isinstance(member, Value) for member in (x if is_list else [x])) or x in (
-            [],
-            (),
-        ):
-            raise Refusal("it is given nested lists")
-        proven = self._recognize(
-            scope.module, method, len(x) if is_list else None, compilation.guard
-        )
+        module = scope.module
+        is_torchs = is_torch_class(type(module))
+        if stock.has_nodes(module, method):
+            proven = Proven(None, stock.emit)
+        else:
+            is_list = type(x) in (list, tuple)
+            members = x if is_list else [x]
+            if not members or not all(isinstance(member, Value) for member in members):
+                raise Refusal("it is given nested lists")
+            proven = self._recognize(module, method, len(x) if is_list else None, compilation.guard)
+        if is_torchs:
+            return proven.emit(scope, x), None
+
         first = len(compilation.builder.nodes)
         result = proven.emit(replace(scope, block=scope.path), x)
         nodes = compilation.builder.nodes[first:]
         if any(is_fused(node.op) or isinstance(node.op, Concat) for node in nodes):
-            compilation.kinds[scope.path] = proven.kind or _kind_of_chain(scope, nodes)
-        else:
+            compilation.kinds[scope.path] = proven.kind or _kind_of(scope, nodes, result)
+        elif all(isinstance(node.op, Opaque) for node in nodes):
             compilation.refusals[scope.path] = "none of its parts has a kernel"
+        else:
+            compilation.kinds[scope.path] = "inlined"
         return result, proven.size
 
 
-def _kind_of_chain(scope: Scope, nodes: list[Node]) -> str:
+def _kind_of(scope: Scope, nodes: list[Node], result: Any) -> str:
     blocks = {node.block for node in nodes}
     if len(blocks) == 1 and (only := blocks.pop()) != scope.path:
         return scope.compilation.kinds.get(only, "chain")
-    fused = [
-        node.op
-        for node in fuse_epilogues(Segment([node for node in nodes if node.outputs], set())).nodes
-    ]
-    if len(fused) != 1 or not is_fused(fused[0]):
+    outputs = set(leaves(scope.compilation.builder.current(result)))
+    segment = Segment([node for node in nodes if node.outputs], outputs)
+    fused = fuse_epilogues(name_activations(segment)).nodes
+    if any(isinstance(node.op, Traced) and node.block == scope.path for node in fused):
+        return "inlined"
+    if len(fused) != 1 or not is_fused(fused[0].op):
         return "chain"
-    return {Conv: "conv", NormAct: "norm"}.get(type(fused[0]), "max_pool")
+    return {Conv: "conv", NormAct: "norm"}.get(type(fused[0].op), "max_pool")

@@ -34,6 +34,7 @@ _UNWATCHABLE = {
     *("__dict__", "__globals__", "__setattr__", "register_hook", "retain_grad"),
     *("grad", "grad_fn", "requires_grad", "requires_grad_", "data_ptr"),
 }
+_PLUMBING = ("torch.nn.modules.module", "torch.nn.modules.container")
 _CONTEXTS = ("torch.amp.autocast_mode", "torch.autograd.grad_mode")
 
 
@@ -191,6 +192,9 @@ class _Observer:
         caller = frame.f_back
         module = frame.f_globals.get("__name__", "")
         if is_library(module):
+            self.reads.stock_code |= module.startswith("torch.") and (
+                module not in _PLUMBING and isinstance(frame.f_locals.get("self"), nn.Module)
+            )
             if (
                 module in _CONTEXTS
                 and code.co_name == "__enter__"

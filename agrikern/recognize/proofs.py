@@ -1,5 +1,6 @@
 """This process's table of proofs. Blocks share one if their forward reads the same from both."""
 
+from agrikern.recognize.modules import is_torch_class
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -35,12 +36,13 @@ def recognize(block: nn.Module, method: Method, arity: int | None, guard: Guard)
 
     def by_tracing(reads: Reads) -> Proven:
         record = trace(block, method, arity, reads)
-        return Proven(wiring.kind_of(record, block), partial(wiring.emit, record))
+        return Proven(wiring.kind_of(record, block), partial(wiring.emit, record), only_wires=record.only_wires)
 
     traced = _look_up(("trace", arity), block, method, guard, by_tracing)
+    only_wires = isinstance(traced, Proven) and traced.only_wires
     reasons = []
     # Of the probed kinds, only CBAM is ever split into children that do all the work.
-    for match in _matchers(block, MATCHERS if isinstance(traced, str) else (gates.match,)):
+    for match in _matchers(block, (gates.match,) if only_wires else MATCHERS):
         for number, proposal in enumerate(match(block, arity)):
             if any(guard.has_hooks(part) for part in list(block.modules())[1:]):
                 reasons.append("one of its parts has hooks")
@@ -63,7 +65,9 @@ def likely_arities(block: nn.Module) -> list[int | None]:
 
 
 def _matchers(block: nn.Module, matchers: Sequence[Matcher]) -> Sequence[Matcher]:
-    """None for a block with lazy or scripted parts, which have no shapes or cannot be copied."""
+    """None for PyTorch's own modules, or where lazy or scripted parts prevent a probe."""
+    if is_torch_class(type(block)):
+        return ()
     is_lazy = any(map(nn.parameter.is_lazy, (*block.parameters(), *block.buffers())))
     return () if is_lazy or any(map(is_sealed, list(block.modules())[1:])) else matchers
 

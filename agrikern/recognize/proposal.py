@@ -14,6 +14,7 @@ class Proven(NamedTuple):
     kind: str | None  # what `explain` calls it
     emit: Callable[[Scope, Any], Any]  # adds its nodes, and gives their result
     size: tuple[int, int] | None = None  # of the only map that it holds for
+    only_wires: bool = True  # False if it calls functions that no kind of block accounts for
 
 
 class Seen(NamedTuple):

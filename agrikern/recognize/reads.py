@@ -47,6 +47,7 @@ class Reads:
     codes: set[CodeType] = field(default_factory=set)  # that ran
     any_name: bool = False  # it computes a name, or lists a module's members
     descendants: bool = False  # it ran the block's descendants too
+    stock_code: bool = False  # PyTorch's own forward ran, whose frames are not observed
     bakes_tensors: bool = False  # it was proven for the present values of unusual tensors
     ignored: set[str] = field(default_factory=set)  # a head's caches
 
@@ -234,7 +235,7 @@ class State:
             for name in ("_parameters", "_buffers"):
                 self.guard.members(members[name].keys(), label)
             children = tuple([(name, self.visit(x, name)) for name, x in module._modules.items()])
-        all_names = (runs and is_stock) or isinstance(module, nn.ParameterList | nn.ParameterDict)
+        all_names = ((runs or self.reads.stock_code) and is_stock) or isinstance(module, nn.ParameterList | nn.ParameterDict)
         tensors = [*module._parameters, *module._buffers] if runs else []
         held = [
             self._stored(members["_parameters" if n in module._parameters else "_buffers"], n)

@@ -1,5 +1,7 @@
 """Turns a trace into nodes, and names the kind of block that it shows."""
 
+from agrikern.program.traced import Check, Query
+from agrikern.recognize.functional import Emitter
 from typing import Any
 
 import torch
@@ -19,8 +21,16 @@ def emit(trace: Trace, scope: Scope, x: Any) -> Any:
     def value(tokens: Any) -> Any:
         return held[tokens] if isinstance(tokens, int) else type(tokens)(map(value, tokens))
 
+    emitter = Emitter(scope)
     for event in trace.events:
         given = value(event.inputs)
+        if event.op == "weight":
+            held[event.outputs[0]] = scope.weight(event.detail)
+            continue
+        if event.op == "function":
+            results = emitter.emit(event.detail, given, len(event.outputs))
+            held.update(zip(event.outputs, results, strict=True))
+            continue
         if event.op == "call":
             held[event.outputs[0]] = scope.call(event.detail, given)
             continue
@@ -28,7 +38,11 @@ def emit(trace: Trace, scope: Scope, x: Any) -> Any:
             isinstance(x, Value) for x in (given if type(event.inputs) is list else [given])
         ):
             raise Refusal("its forward computes with a list")
-        if event.op == "add_":
+        if event.op in ("query", "check"):
+            op = (Query if event.op == "query" else Check)(event.detail, tuple(given))
+            results = scope.add_several(op, count=max(len(event.outputs), 1))
+            held.update(zip(event.outputs, results, strict=False))
+        elif event.op == "add_":
             target, term = given
             in_place = Opaque(Tensor.add_, (target, term))
             scope.overwrite(target, Add(target, term, keeps_dtype=True), in_place)
@@ -47,13 +61,16 @@ def emit(trace: Trace, scope: Scope, x: Any) -> Any:
             held[event.outputs[0]] = scope.torch(torch.clone, *given)
         else:
             held[event.outputs[0]] = scope.add(Concat(list(map(Source, given))))
+    emitter.finish()
     return value(trace.result)
 
 
 def kind_of(trace: Trace, block: nn.Module) -> str | None:
-    """None for a chain, which is named after what its calls come to."""
+    """None for a block that is named after what its nodes come to."""
     if has_layer_loop(block):
         return "layer_loop"
+    if not trace.only_wires:
+        return None
     producers = {token: event for event in trace.events for token in event.outputs}
     cats = [event for event in trace.events if event.op == "cat"]
     sums = [event for event in trace.events if event.op in ("add", "add_")]

@@ -1,5 +1,6 @@
 """`accelerate` and `restore`."""
 
+from agrikern.swap.sequential import Sequential, switch_on_sequentials
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -39,6 +40,9 @@ def network_of(model: Any) -> nn.Module:
 def _methods(block: nn.Module) -> Iterator[tuple[type, str]]:
     """Its classes' own forwards. The hosts' `fuse()` switches an instance from one to another."""
     loops = [name for name in LOOP_METHODS if hasattr(block, name)] if has_layer_loop(block) else []
+    if unwrapped(type(block).forward) is nn.Sequential.forward and not loops:
+        yield from [] if is_torch_class(type(block)) else [(type(block), "forward")]
+        return
     for cls in type(block).__mro__:
         if is_torch_class(cls) or is_library(cls.__module__):
             continue
@@ -52,7 +56,7 @@ def entry_method(block: nn.Module) -> Method:
     """The plain function that holds the block's computation. Raises Refusal if none does."""
     names = [name for _, name in _methods(block)]
     bound = getattr(block, names[0] if names and names[0] in LOOP_METHODS else "forward")
-    wrappable = [unwrapped(vars(cls)[name]) for cls, name in _methods(block)]
+    wrappable = [unwrapped(getattr(cls, name)) for cls, name in _methods(block)]
     is_own = isinstance(bound, MethodType) and bound.__self__ is block
     if is_sealed(block) or not is_own or unwrapped(bound.__func__) not in wrappable:
         raise Refusal("its forward is PyTorch's own, or was replaced on the instance")
@@ -82,8 +86,8 @@ def _switch_on(block: nn.Module) -> None:
     # A fused instance holds the method as it was when `fuse()` ran, which may be unwrapped.
     own = vars(block).get("forward")
     for cls, name in _methods(block) if isinstance(own, MethodType) else ():
-        if unwrapped(vars(cls)[name]) is getattr(own, "__func__", None):
-            vars(block)["forward"] = MethodType(vars(cls)[name], block)
+        if unwrapped(getattr(cls, name)) is getattr(own, "__func__", None):
+            vars(block)["forward"] = MethodType(getattr(cls, name), block)
     if vars(block).get(FLAG) is not True:
         vars(block)[FLAG] = True
 
@@ -108,6 +112,10 @@ def accelerate(model: M) -> M:
             vars(block).pop(FLAG, None)
         elif not is_facade(block) and _is_wanted(block):
             _switch_on(block)
+        elif not (is_facade(block) or is_sealed(block) or is_torch_class(type(block))):
+            vars(block).setdefault(FLAG, True)  # for a parent's program to take it in
+    if is_torch_class(type(model)):
+        switch_on_sequentials(model)
     return model
 
 
@@ -119,6 +127,8 @@ def restore(model: M) -> M:
     for block in model.modules():
         vars(block).pop(CACHE, None)
         vars(block).pop(FLAG, None)
-        if getattr(type(block), FLAG, False):
+        if type(block) is Sequential:
+            block.__class__ = nn.Sequential  # type: ignore[assignment]
+        elif getattr(type(block), FLAG, False):
             vars(block)[FLAG] = False
     return model

@@ -86,7 +86,8 @@ def compile_block(block: nn.Module, kind: CallKind) -> Compiled:
     program = builder.finish(result)
     options = Options(
         with_gradients=kind.with_gradients,
-        channels_last=kind.channels_last or _has_channels_last_weights(block),
+        channels_last=kind.channels_last,
+        weights_last=_has_channels_last_weights(block),
         constants=_constants(block, program, compilation, snapshot)
         if isinstance(snapshot, Snapshot)
         else None,

@@ -17,7 +17,7 @@ from agrikern.swap.region import DECLINED, Programs, enter
 
 def wrap(cls: type, name: str) -> None:
     """Does nothing to a method that is wrapped already."""
-    method = vars(cls)[name]
+    method = getattr(cls, name)
     if unwrapped(method) is not method:
         return
     if not hasattr(cls, FLAG):

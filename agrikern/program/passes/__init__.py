@@ -1,9 +1,14 @@
 """Passes turn a segment into an equal one with fewer, larger nodes. Each has a file of its own."""
 
+from agrikern.program.passes.activations import name_activations
+from agrikern.program.passes.attention import fuse_attention
+from agrikern.program.passes.reshapes import free_layouts
+from agrikern.program.passes.static import mark_static
+from agrikern.program.passes.unread import remove_unread
+from agrikern.program.passes.layouts import held_contiguous
 from dataclasses import dataclass
 
 from agrikern.program.ir import Node, Program, Segment, Value, leaves
-from agrikern.program.ir import substitute as substitute
 from agrikern.program.nodes import Opaque
 from agrikern.program.passes.branches import fold_norms_and_branches
 from agrikern.program.passes.constants import Constants, fold_constants, pack_constants
@@ -20,7 +25,8 @@ from agrikern.program.passes.sources import read_sources_in_place
 @dataclass(frozen=True)
 class Options:
     with_gradients: bool
-    channels_last: bool  # whether the plain model would hold its maps so
+    channels_last: bool  # the input
+    weights_last: bool = False  # the convs' weights are channels-last
     constants: Constants | None = None  # the weights of a frozen model
 
 
@@ -50,17 +56,22 @@ def optimize(program: Program, options: Options) -> Program:
     opaque = [node for node in program.nodes if isinstance(node.op, Opaque)]
     exposed = {*program.inputs, *leaves(program.result)}
     exposed.update(x for node in opaque for x in (*node.inputs, *node.outputs))
+    contiguous = exposed & held_contiguous(program, options.channels_last, options.weights_last)
     nodes = []
     for part in segments(program):
-        nodes += _nodes(_fuse(part, options, exposed) if isinstance(part, Segment) else part)
+        if isinstance(part, Segment):
+            part = convert_layouts(_fuse(part, options), exposed, contiguous)
+        nodes += _nodes(part)
     read = {x for node in nodes for x in node.inputs}
     weights = {value: place for value, place in program.weights.items() if value in read}
     return Program(nodes, program.inputs, program.result, weights)
 
 
-def _fuse(segment: Segment, options: Options, exposed: set[Value]) -> Segment:
+def _fuse(segment: Segment, options: Options) -> Segment:
     constants = options.constants
-    segment = fuse_epilogues(segment)
+    segment = remove_unread(fuse_attention(segment), is_frozen=constants is not None)
+    segment = mark_static(free_layouts(segment))
+    segment = fuse_epilogues(name_activations(segment))
     if constants:
         segment = fold_constants(segment, constants)
         segment = fuse_epilogues(fold_norms_and_branches(segment))
@@ -69,4 +80,4 @@ def _fuse(segment: Segment, options: Options, exposed: set[Value]) -> Segment:
     segment = recompute_maps(segment) if options.with_gradients else fuse_gates(segment)
     if constants:
         segment = pack_constants(fold_constants(segment, constants), constants)
-    return convert_layouts(segment, exposed, options.channels_last)
+    return segment

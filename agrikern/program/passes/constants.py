@@ -1,5 +1,6 @@
 """For `freeze`: weights become constants, which are computed with, cast and packed once."""
 
+from agrikern.program.traced import Traced
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -27,6 +28,9 @@ def fold_constants(segment: Segment, constants: Constants) -> Segment:
     known = constants.tensors
     nodes = []
     for node in segment.nodes:
+        if isinstance(node.op, Traced):
+            nodes.append(node)
+            continue
         op = substitute(node.op, lambda value: known.get(value, value))
         if node.output.is_weight:
             result = op.reference(*op.operands())
