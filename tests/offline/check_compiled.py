@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import agrikern
+from agrikern.ops.conv import cases as conv_cases
 from agrikern.ops.dispatch import GPU_DTYPES, OPS
 from agrikern.parity import first_use, rule
 from agrikern.runtime import cuda_launch, triton_launch
@@ -16,6 +17,7 @@ from agrikern.testing.catalog import select
 
 ARCHITECTURES = (75, 80, 86, 90, 120)
 LEAST_SHARED = 64 * 1024
+GEMMS = ("conv_kernel", "weight_gradient_kernel")
 H100 = triton_launch.ASSUMED_CARD
 
 
@@ -55,6 +57,11 @@ def spilled_bytes(code, path):
     )
     (stack,), (local,) = (re.findall(rf"{kind}:(\d+)", usage) for kind in ("STACK", "LOCAL"))
     return int(stack) + int(local)
+
+
+def disassembled(code, path):
+    path.write_bytes(code)
+    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
 
 
 def compiled_launches(case, architecture, dtype, monkeypatch, shared_bytes=LEAST_SHARED):
@@ -105,6 +112,9 @@ def test_compiles_without_spills(op, architecture, dtype, monkeypatch, tmp_path)
 
 # Two of CBAM's read planes of one channel, and two others have no registers for more than 8 bytes.
 NARROW = {
+    # These read a few partial sums of one channel.
+    "table_kernel": 32,
+    "coefficients_kernel": 32,
     "logits_kernel": 32,
     "conv_gradient_kernel": 32,
     "depthwise_weight_gradient": 64,
@@ -131,13 +141,88 @@ NARROW = {
 )
 def test_real_sizes_load_16_bytes_at_a_time_and_use_tensor_cores(name, monkeypatch, tmp_path):
     case, path = select([name], timed=True)[0], tmp_path / "kernel.cubin"
-    for kernel, code, _ in compiled_launches(case, 90, torch.float16, monkeypatch):
+    launches = compiled_launches(case, 90, torch.float16, monkeypatch, H100.shared_bytes)
+    for kernel, code, _ in launches:
         assert spilled_bytes(code, path) == 0, kernel
-        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
+        sass = disassembled(code, path)
         widths = {
             int(bits or 32)
             for bits in re.findall(r"LDG(?:STS)?\.E(?:\.BYPASS|\.LTC\w+)*(?:\.(64|128))?", sass)
         }
         assert max(widths) >= NARROW.get(kernel.partition("<")[0], 128), kernel
-        has_dot = kernel == "pointwise_kernel" or ("criss" in name and kernel != "delta_kernel")
+        has_dot = kernel in GEMMS or ("criss" in name and kernel != "delta_kernel")
         assert bool(re.search(r"HG?MMA", sass)) == has_dot, kernel
+
+
+def compiled_programs(case, dtype, monkeypatch):
+    """The name and compiled stages of each Triton launch, for an H100."""
+    programs = []
+
+    def keeping(kernel, *args, warmup=triton.JITFunction.warmup, **kwargs):
+        compiled = warmup(kernel, *args, **kwargs)
+        programs.append((kernel.__name__, compiled.asm))
+        return compiled
+
+    monkeypatch.setattr(triton.JITFunction, "warmup", keeping)
+    compiled_launches(case, 90, dtype, monkeypatch, H100.shared_bytes)
+    return programs
+
+
+def tile_access_bytes(ttgir):
+    """Of one thread, for each access to global memory that moves a tile of half precision."""
+    layouts = dict(re.findall(r"(#\w+) = #ttg\.blocked<{sizePerThread = \[([\d, ]+)\]", ttgir))
+    access = r"(?:tt\.load|tt\.store|async_copy_global_to_local) .*?tensor<\d+x\d+x!tt\.ptr<f16>, "
+    found = re.findall(access + r"(#\w+)>", ttgir)
+    return [2 * max(map(int, layouts[layout].split(","))) for layout in found]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("channels", [8, 24, 40])
+def test_convs_and_norms_move_16_bytes_at_a_time(channels, size, monkeypatch):
+    """Triton by itself would do so only for multiples of 16 channels."""
+    shapes = [(8, channels, 80, 80), (8, channels, 40, 40)][: 2 if size == 1 else 1]
+    case = conv_cases.case("", shapes, channels, (size, size), residual=True)
+    widths = {}
+    for name, stages in compiled_programs(case, torch.float16, monkeypatch):
+        widths.setdefault(name, set()).update(tile_access_bytes(stages["ttgir"]))
+    streaming = {"conv_kernel", "forward_kernel", "gradient_sums_kernel", "backward_kernel"}
+    streaming |= {"moments_kernel"} if size > 1 else {*GEMMS, "sum_squares_kernel"}
+    assert {name: widths[name] for name in streaming} == {name: {16} for name in streaming}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shared_bytes", "dtype", "wide"),
+    [
+        (86, LEAST_SHARED, torch.float16, False),
+        (90, LEAST_SHARED, torch.float32, False),
+        (90, H100.shared_bytes, torch.float16, True),
+        (120, 99 * 1024, torch.bfloat16, False),
+    ],
+)
+def test_largest_conv_tiles_fit_the_card(
+    architecture, shared_bytes, dtype, wide, monkeypatch, tmp_path
+):
+    if wide:
+        monkeypatch.setattr("agrikern.ops.conv.gemm.MAX_NARROW_ELEMENTS", 0)
+    case = conv_cases.case("", [(8, 256, 20, 20), (8, 256, 40, 40)], 256, residual=True)
+    launches = compiled_launches(case, architecture, dtype, monkeypatch, shared_bytes)
+    assert {name for name, _, _ in launches} >= set(GEMMS)
+    for name, code, shared in launches:
+        assert shared <= shared_bytes, name
+        assert spilled_bytes(code, tmp_path / "kernel.cubin") == 0, name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(torch.float32, "ieee"), (torch.float32, "tf32"), (torch.float16, "tf32")],
+)
+def test_only_half_precision_and_tf32_are_approximate(dtype, precision, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
+    programs = compiled_programs(OPS["conv"].cases[0], dtype, monkeypatch)
+    for name, stages in programs:
+        assert spilled_bytes(stages["cubin"], tmp_path / "kernel.cubin") == 0, name
+        is_tf32 = name in GEMMS and (dtype, precision) == (torch.float32, "tf32")
+        assert (".tf32" in stages["ptx"]) == is_tf32, name
+    with_tanh = {name for name, stages in programs if "tanh.approx" in stages["ptx"]}
+    with_silu = {"conv_kernel", "forward_kernel", "gradient_sums_kernel", "backward_kernel"}
+    assert with_tanh == (with_silu if dtype is torch.float16 else set())

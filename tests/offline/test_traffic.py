@@ -27,22 +27,19 @@ def traffic(case, mode):
     ours = work.setting.module(work.module)
     runs = {"eager": (work.baseline(False), False, "reference"), "ours": (ours, True)}
     if mode == "inference":
-        # A frozen conv remembers its choice, so each needs its own copy.
-        runs |= {name: (agrikern.freeze(ours), True) for name in ("ours", "best")}
+        runs["ours"] = (agrikern.freeze(ours), True)
     counts = {}
     for name, arguments in runs.items():
         run = work.runner(*arguments)
-        # "best" is a card on which freeze finds Triton faster than cuDNN for every 1×1 conv.
-        with patch("agrikern.ops.conv.gpu._is_faster", lambda *_, name=name: name == "best"):
-            with dry_run():
-                run()
-            with dry_run(arguments[0]) as launches:
-                run()
+        with dry_run():
+            run()
+        with dry_run(arguments[0]) as launches:
+            run()
         counts |= {
             f"{name} launches": len(launches),
             f"{name} MB": round(sum(x.bytes for x in launches) / 1e6, 1),
         }
-    return {"best launches": None, "best MB": None} | counts
+    return counts
 
 
 RECORDED = json.loads((ROOT / "bench/results/traffic.json").read_text())["results"]
@@ -134,7 +131,9 @@ def test_kernels_that_write_a_map_fill_an_h100_at_p5_and_batch_1(name):
     with dry_run(count_pytorch=False) as launches:
         frozen(*inputs)
     # CBAM's others write a vector or a plane. The stencil has work for 100 warps only.
+    # The conv's tiles were timed: more and smaller ones were no faster.
     least = {
+        "conv_kernel": 100,
         "pool_kernel": 100,
         "mlp_kernel": 16,
         "planes_kernel": 25,
