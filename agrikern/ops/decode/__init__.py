@@ -8,8 +8,8 @@ from torch import Tensor
 
 from agrikern.ops.decode import reference
 from agrikern.ops.dispatch import FLOATING, Op
-from agrikern.ops.layout import channels_last
-from agrikern.ops.operation import Operation, Run
+from agrikern.ops.layout import as_read
+from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph
 from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.maps import check_map, check_tensor, with_huge_pages
@@ -60,25 +60,18 @@ class DecodeBoxes(Operation):
         batch, channels = self.maps[0].shape[:2]
         count = self.anchors.shape[1]
         fields = channels // count
-        sizes = [count * x.shape[2] * x.shape[3] for x in self.maps]
+        row_count = sum(count * x.shape[2] * x.shape[3] for x in self.maps)
+        shapes = [(batch, count, *x.shape[2:], fields) for x in self.maps]
+        specs, converters = zip(*(as_read(x, x.dtype) for x in self.maps), strict=True)
+        decode = kernels.bind_forward(specs, count)
 
         def run(anchors: Tensor, strides: Tensor, *maps: Tensor) -> tuple[Tensor, ...]:
-            rows = with_huge_pages(maps[0].new_empty((batch, sum(sizes), fields)))
-            results = [rows]
-            parts = zip(
-                maps,
-                anchors.unbind(),
-                strides.unbind(),
-                rows.split_with_sizes(sizes, 1),
-                strict=True,
-            )
-            for x, level_anchors, stride, part in parts:
-                logits = with_huge_pages(x.new_empty((batch, count, *x.shape[2:], fields)))
-                kernels.forward(channels_last(x), level_anchors.contiguous(), stride, logits, part)
-                results.append(logits)
-            return tuple(results)
+            rows = with_huge_pages(maps[0].new_empty((batch, row_count, fields)))
+            logits = [with_huge_pages(rows.new_empty(shape)) for shape in shapes]
+            decode(maps, anchors, strides, logits, rows)
+            return rows, *logits
 
-        return run
+        return converting(run, [None, None, *converters])
 
     def keeps_channels_last(self) -> bool:
         return True

@@ -12,7 +12,7 @@ from agrikern.runtime import cuda_launch
 from agrikern.runtime.cuda_cast import copy_all
 from agrikern.runtime.cuda_launch import SHARED_BYTES, Kernel, Launch, Map, widest_pack
 from agrikern.runtime.maps import cast, new_map
-from agrikern.runtime.triton_launch import MULTIPROCESSORS, ceil_div
+from agrikern.runtime.triton_launch import card_of, ceil_div
 
 SOURCE = "depthwise.cu"
 SPAN = 8  # kSpan
@@ -113,7 +113,7 @@ def _stencil_grid(out: Tensor, length: int, widest: int) -> tuple[int, int, int]
     """
     channels = out.shape[1]
     strips = _strips(out, length)
-    one_wave = MULTIPROCESSORS * THREADS
+    one_wave = card_of(out.device).multiprocessors * THREADS
     is_large = channels >= 32 and strips * channels >= MAX_PACK * one_wave
     pack = min(widest, MAX_PACK if is_large else 2)
     count = strips * channels // pack
@@ -215,8 +215,9 @@ def weight_gradient(
     thread_bytes = 4 * (size + with_bias) * pack
     teams = min(SLAB_THREADS, SHARED_BYTES // thread_bytes) // (packs * size)
     threads = teams * packs * size
-    # One wave: more blocks only lengthen the sum over them.
-    blocks = min(ceil_div(_strips(grad, SPAN // stride), teams), max(MULTIPROCESSORS // slabs, 1))
+    # More blocks than one wave only lengthen the sum over them.
+    one_wave = max(card_of(x.device).multiprocessors // slabs, 1)
+    blocks = min(ceil_div(_strips(grad, SPAN // stride), teams), one_wave)
     partial = x.new_empty((blocks, (size * size + with_bias) * channels), dtype=torch.float32)
     arguments = WeightGradientArgs(
         x=Map.of(x),

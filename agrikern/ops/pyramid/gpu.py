@@ -7,7 +7,7 @@ from torch import Tensor
 from agrikern.runtime import cuda_launch
 from agrikern.runtime.cuda_launch import SHARED_BYTES, Kernel, Launch, Map, widest_pack
 from agrikern.runtime.maps import new_map
-from agrikern.runtime.triton_launch import MULTIPROCESSORS
+from agrikern.runtime.triton_launch import card_of
 
 MAX_LEVELS = 4
 MAX_RADIUS = 127  # a winner's offset is one signed byte
@@ -37,7 +37,8 @@ def _run(
     batch, channels, height, width = x.shape
     plane_bytes = height * width * BYTES_PER_ELEMENT[direction]
     pack = widest_pack(*maps)
-    if batch * channels < MULTIPROCESSORS * pack:  # small enough to lie in L2, so narrow loads do
+    # A map too small to fill the card lies in L2, so narrow loads do.
+    if batch * channels < card_of(x.device).multiprocessors * pack:
         pack = 1
     while pack * plane_bytes > SHARED_BYTES:
         pack //= 2

@@ -14,6 +14,7 @@ from agrikern.program.passes.layouts import convert_layouts
 from agrikern.program.passes.pyramids import fuse_pyramids
 from agrikern.program.passes.recompute import recompute_maps
 from agrikern.program.passes.residuals import fuse_residuals
+from agrikern.program.passes.siblings import merge_siblings
 from agrikern.program.passes.sources import read_sources_in_place
 
 
@@ -75,6 +76,8 @@ def _fuse(segment: Segment, options: Options, exposed: set[Value]) -> Segment:
     if keeps_halves:  # but for those whose readers cannot take them apart
         segment = fuse_ghost_convs(segment)
     segment = recompute_maps(segment) if options.with_gradients else fuse_gates(segment)
+    if options.is_frozen_on_gpu:
+        segment = merge_siblings(segment)
     if constants:
         segment = pack_constants(fold_constants(segment, constants), constants)
     if options.is_frozen_on_gpu:
