@@ -5,7 +5,6 @@ PyTorch launches: merging partial sums, and the gradients of a layer on pooled v
 
 from collections.abc import Callable
 from functools import partial
-from math import gcd
 
 import torch
 import triton
@@ -18,11 +17,6 @@ from agrikern.runtime.triton_launch import ceil_div
 LOADS = tl.constexpr(4)  # tiles that a loop over pixels keeps in flight
 SUM_BLOCK = tl.constexpr(2048)
 LAYER_BLOCK = tl.constexpr(32)  # the side of a program's tile of a layer's weight gradient
-
-
-def alignment(*sizes: int) -> int:
-    """What `aligned` may assume of all these channel counts and strides."""
-    return 8 if gcd(8, *sizes) == 8 else 1
 
 
 def floats(device: torch.device, *shape: int) -> Callable[[], Tensor]:
@@ -44,12 +38,6 @@ def layer_tiles(outputs: int, inputs: int) -> int:
 
 
 # fmt: off
-@triton.jit
-def aligned(n, ALIGN: tl.constexpr):
-    """n itself, seen to be a multiple of ALIGN. Triton notes only multiples of 16 by itself."""
-    return n // ALIGN * ALIGN
-
-
 @triton.jit
 def load_row(vector, c, channels):
     """[channels] in fp32, or zeros for None."""

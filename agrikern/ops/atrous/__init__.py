@@ -83,7 +83,9 @@ class SwitchableAtrous(Operation):
         in_one_pass = not needs_graph(*self.operands()) and not (
             self.norm and self.norm.uses_batch_statistics
         )
-        bound = BoundAtrous(kernels, sample, spec, self.weights, self.geometry)
+        bound = BoundAtrous(
+            kernels, sample, spec, self.weights, self.geometry, trains=not in_one_pass
+        )
         if in_one_pass:
             eps = self.norm.eps if self.norm else 0.0
             run: Run = partial(bound.infer, eps, self.activation)

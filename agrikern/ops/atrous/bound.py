@@ -13,7 +13,7 @@ from agrikern.ops.autograd import Gradients, first_order, only_needed
 from agrikern.ops.conv import dense
 from agrikern.ops.conv.arguments import Filter, Geometry, Source, output_shape
 from agrikern.ops.layout import channels_last
-from agrikern.ops.norm import NO_EPILOGUE, Epilogue
+from agrikern.ops.norm import NO_EPILOGUE, SAVED, Epilogue
 from agrikern.ops.norm_act.bound import BoundNorm
 from agrikern.runtime.backend import without_autocast
 from agrikern.runtime.maps import MapSpec
@@ -21,7 +21,13 @@ from agrikern.runtime.maps import MapSpec
 
 class BoundAtrous:
     def __init__(
-        self, kernels: ModuleType, sample: Tensor, x: MapSpec, weights: Atrous, geometry: Geometry
+        self,
+        kernels: ModuleType,
+        sample: Tensor,
+        x: MapSpec,
+        weights: Atrous,
+        geometry: Geometry,
+        trains: bool,
     ) -> None:
         weight = weights.filters[0].weight
         self.out = x.dense(output_shape([Source(sample)], weight, geometry))
@@ -30,7 +36,9 @@ class BoundAtrous:
         sources = [(x.dense(), False)]
         filters = [f if f.weight.dtype is x.dtype else Filter(f.weight) for f in weights.filters]
         branches = list(zip(filters, (geometry, dilated(geometry)), strict=True))
-        convs = dense.OP.kernels(sample, [Source(sample)], Filter(filters[0].weight), geometry)
+        convs = dense.OP.kernels(
+            sample, [Source(sample)], Filter(filters[0].weight), geometry, trains
+        )
         self.near, self.far = (
             dense.bound_conv(convs, sources, filter_, spacing, self.out)
             for filter_, spacing in branches
@@ -76,10 +84,10 @@ class SwitchableAtrousFunction(torch.autograd.Function):
         if norm is None:
             # The caller may change z in place, so an empty output is saved instead.
             link = z.new_empty(0)
-            ctx.save_for_backward(link, None, None, None, None, *kept)
+            ctx.save_for_backward(link, *NO_EPILOGUE.saved, *kept)
             return z, link, None
         epilogue = norm.epilogue(z, *rest[TENSORS:])
-        state = (z, *epilogue.tensors)
+        state = (z, *epilogue.saved)
         ctx.save_for_backward(*state, *kept)
         return norm.forward(z, epilogue, None, norm.new_output()), z, (norm.recompute, state)
 
@@ -90,14 +98,15 @@ class SwitchableAtrousFunction(torch.autograd.Function):
             return only_needed(ctx, ())
         bound: BoundAtrous = ctx.bound
         passes = bound.passes
-        z, mean, var, gamma, beta, mean_x, u, switch, near, far, mean_o, *tensors = saved
+        z, *state = saved[: 1 + SAVED]
+        mean_x, u, switch, near, far, mean_o, *tensors = saved[1 + SAVED :]
         weights = Atrous.of(*tensors)
         needs_grad_near, needs_grad_far = ctx.needs_input_grad[3:5]
         u = channels_last(u)
         grad = channels_last(grad)
         grad_gamma = grad_beta = None
         if ctx.norm:
-            grad, grad_gamma, grad_beta = ctx.norm.gradients(grad, z, mean, var, gamma, beta)
+            grad, grad_gamma, grad_beta = ctx.norm.gradients(grad, z, *state)
 
         with without_autocast(grad):
             blend = passes.blend_gradients(grad, near, far, switch, mean_o, weights.post_context)

@@ -54,7 +54,9 @@ class StandardizedFilters(OnWeights):
         )
         dtype = matmul_dtypes(weight)[0]
         kernels = self.gpu_kernels(dtype) if fits else None
-        return kernels and partial(direct_apply(_Standardize), kernels.BoundFilters(weight, dtype))
+        if kernels is None:
+            return None
+        return partial(direct_apply(_Standardize), kernels.BoundFilters(weight, dtype))
 
 
 class _Standardize(torch.autograd.Function):

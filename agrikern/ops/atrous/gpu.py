@@ -13,9 +13,16 @@ from agrikern.ops.atrous.saved import BlendGradients, Switched
 from agrikern.ops.conv.arguments import Geometry
 from agrikern.ops.norm import NO_EPILOGUE, Epilogue
 from agrikern.ops.triton_common import epilogue_args
-from agrikern.ops.triton_vectors import alignment, floats, gradient_for, layer_tiles
+from agrikern.ops.triton_vectors import floats, gradient_for, layer_tiles
 from agrikern.runtime.maps import MapSpec, pixel_stride
-from agrikern.runtime.triton_launch import BoundKernel, Spans, Tile, ceil_div, power_of_two
+from agrikern.runtime.triton_launch import (
+    BoundKernel,
+    Spans,
+    Tile,
+    alignment,
+    ceil_div,
+    power_of_two,
+)
 
 BLENDS_IN_CONV = False
 MERGE_CHANNELS = 32

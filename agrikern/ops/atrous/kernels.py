@@ -14,9 +14,10 @@ from agrikern.ops.triton_common import (
     load_norm,
     load_tile,
     load_vector,
+    multiple_of,
     store_tile,
 )
-from agrikern.ops.triton_vectors import LOADS, aligned, layer_gradient, load_row, sum_rows
+from agrikern.ops.triton_vectors import LOADS, layer_gradient, load_row, sum_rows
 
 RADIUS = tl.constexpr(POOL // 2)
 
@@ -29,7 +30,7 @@ def store_span_sums(partial, sums, c, channels):
 
 @triton.jit(do_not_specialize=["area", "span"])
 def sums_kernel(x, x_stride, ALIGN: tl.constexpr, partial, area, span, channels, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    x_stride, channels = aligned(x_stride, ALIGN), aligned(channels, ALIGN)
+    x_stride, channels = multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
     c = block_range(1, BLOCK_C)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
@@ -51,7 +52,7 @@ def merge_kernel(partial, out, rows, channels, scale, BLOCK_C: tl.constexpr):
 @triton.jit
 def linear_kernel(vectors, weight, bias, out, channels, scale, TRANSPOSED: tl.constexpr, ALIGN: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_I: tl.constexpr):
     # out[image] = scale · weight · vectors[image] + bias, for a square weight
-    channels = aligned(channels, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     row, o = tl.program_id(0).to(tl.int64) * channels, block_range(1, BLOCK_O)
     products = tl.zeros((BLOCK_O, BLOCK_I), tl.float32)
     for offset in range(0, channels, BLOCK_I):
@@ -70,7 +71,7 @@ def linear_gradient_kernel(grad_offsets, mean, grad_weight, grad_bias, batch, ch
 @triton.jit(do_not_specialize=["area"])
 def context_kernel(x, offsets, direction, u, projected, x_stride, area, channels, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # u = x + offsets, and projected = u · direction
-    x_stride, channels = aligned(x_stride, ALIGN), aligned(channels, ALIGN)
+    x_stride, channels = multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     p, products = image * area + cell, tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for start in range(0, channels, BLOCK_C):
@@ -86,7 +87,7 @@ def context_kernel(x, offsets, direction, u, projected, x_stride, area, channels
 def offset_kernel(x, offsets, mean, var, weight, bias, eps, slope, ACT: tl.constexpr, area, channels,
                   ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # x becomes epilogue(x + offsets).
-    channels = aligned(channels, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     p, c = image * area + cell, block_range(1, BLOCK_C)
     mask = exists[:, None] & (c < channels)[None, :]
@@ -133,7 +134,7 @@ def local_mean_kernel(plane, bias, out, height, width, STRIDE_Y: tl.constexpr, S
 
 @triton.jit(do_not_specialize=["area", "span"])
 def blend_kernel(near, far, switch, out, partial, area, span, channels, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    channels = aligned(channels, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
     rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
@@ -152,7 +153,7 @@ def blend_backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, spread, near, 
                           height, width, channels, RATE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # The blend's gradient is grad + spread. `phases` gets grad_far too, as gpu.py's _Phases holds it,
     # so the programs cover a map whose sides are rounded up to multiples of RATE.
-    grad_stride, channels = aligned(grad_stride, ALIGN), aligned(channels, ALIGN)
+    grad_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(channels, ALIGN)
     rows, columns = tl.cdiv(height, RATE), tl.cdiv(width, RATE)
     image, cell, is_covered = image_block(rows * columns * RATE * RATE, BLOCK_P)
     y, x = cell // (columns * RATE), cell % (columns * RATE)
@@ -186,7 +187,7 @@ def join_gradients_kernel(grad_u, through_far, u, grad_projected, direction, par
                           ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # grad_u comes through the near conv, and gains what comes through the far one and the switch.
     # A local mean's weights add up to 1, so Σ grad_projected is the gradient of the switch's bias.
-    channels = aligned(channels, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
     rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
     along = load_vector(direction, c, channels, 0.0)

@@ -80,8 +80,9 @@ class WeightedSum(Operation):
         kernels = OP.kernels(maps[0], unless=unless)
         if kernels is None:
             return None
-        first = maps[0]
-        shape = batch, channels, height, width = (*first.shape[:2], *self.sources[0].size)
+        batch, channels = maps[0].shape[:2]
+        height, width = self.sources[0].size
+        shape = batch, channels, height, width
         specs, converters = zip(*(as_read(x, x.dtype) for x in maps), strict=True)
         sources = list(zip(specs, upsampled, strict=True))
         bound = kernels.BoundSum(sources, specs[0].dense(shape), self.weighting)

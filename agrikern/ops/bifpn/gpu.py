@@ -10,9 +10,9 @@ from torch import Tensor
 
 from agrikern.ops.bifpn import MAX_SOURCES, Weighting, kernels
 from agrikern.ops.bifpn.reference import NORMALIZATIONS
-from agrikern.ops.triton_vectors import alignment, floats, gradient_for
+from agrikern.ops.triton_vectors import floats, gradient_for
 from agrikern.runtime.maps import MapSpec, pixel_stride
-from agrikern.runtime.triton_launch import BoundKernel, Tile
+from agrikern.runtime.triton_launch import BoundKernel, Tile, alignment
 
 
 class Shares(NamedTuple):
@@ -132,7 +132,9 @@ class BoundScaledFilter:
         }
         self._dtype = dtype
         self._forward = BoundKernel(kernels.scale_filter_kernel, grid, device, **constants)
-        self._backward = BoundKernel(kernels.scale_filter_backward_kernel, grid, device, **constants)
+        self._backward = BoundKernel(
+            kernels.scale_filter_backward_kernel, grid, device, **constants
+        )
         self._shares_gradient = _SharesGradient(shares, grid, device)
 
     def forward(self, filter_: Tensor, weights: Tensor) -> Tensor:

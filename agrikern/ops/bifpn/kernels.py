@@ -13,9 +13,10 @@ from agrikern.ops.triton_common import (
     block_range,
     coarse_pixel,
     load_tile,
+    multiple_of,
     store_tile,
 )
-from agrikern.ops.triton_vectors import aligned, load_row, sum_rows
+from agrikern.ops.triton_vectors import load_row, sum_rows
 
 NONE, _, RELU, SILU, SOFTMAX = map(tl.constexpr, range(len(NORMALIZATIONS)))
 SLOTS = tl.constexpr(MAX_SOURCES)
@@ -53,7 +54,7 @@ def store_dots(partial, dots):
 def mix(sources, strides, shares, fine, coarse, c, mask, UPSAMPLED: tl.constexpr, ALIGN: tl.constexpr):
     total = tl.zeros(mask.shape, tl.float32)
     for i in tl.static_range(len(sources)):
-        total += share_of(shares, i) * load_tile(sources[i], aligned(strides[i], ALIGN), coarse if UPSAMPLED >> i & 1 else fine, c, mask)
+        total += share_of(shares, i) * load_tile(sources[i], multiple_of(strides[i], ALIGN), coarse if UPSAMPLED >> i & 1 else fine, c, mask)
     return total
 
 
@@ -61,7 +62,7 @@ def mix(sources, strides, shares, fine, coarse, c, mask, UPSAMPLED: tl.constexpr
 def forward_kernel(sources, weights, out, strides, pixels, width, channels, ALIGN: tl.constexpr,
                    NORMALIZATION: tl.constexpr, eps, ACT: tl.constexpr, slope,
                    UPSAMPLED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    channels = aligned(channels, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
     coarse = coarse_pixel(p, width)
@@ -75,7 +76,7 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, sources, weights, gr
                     UPSAMPLED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # A cell is a 2×2 square if any source is upsampled, so one program owns each coarse gradient.
     SIDE: tl.constexpr = 2 if UPSAMPLED else 1
-    grad_stride, channels = aligned(grad_stride, ALIGN), aligned(channels, ALIGN)
+    grad_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(channels, ALIGN)
     cell, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (cell < cells)[:, None] & (c < channels)[None, :]
     shares = load_shares(weights, eps, len(sources), NORMALIZATION)
@@ -86,7 +87,7 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, sources, weights, gr
         g = activation_gradient(total, load_tile(grad, grad_stride, p, c, mask), slope, ACT)
         square += g
         for i in tl.static_range(len(sources)):
-            x = load_tile(sources[i], aligned(strides[i], ALIGN), cell if UPSAMPLED >> i & 1 else p, c, mask)
+            x = load_tile(sources[i], multiple_of(strides[i], ALIGN), cell if UPSAMPLED >> i & 1 else p, c, mask)
             dots += tl.where(tl.arange(0, SLOTS) == i, tl.sum(g * x), 0.0)
             if not UPSAMPLED >> i & 1:
                 store_tile(grads[i], channels, p, c, mask, g * share_of(shares, i))
@@ -109,7 +110,7 @@ def column_scales(shares, starts, places, c):
 @triton.jit
 def scale_filter_kernel(filter_, weights, out, rows, columns, starts, places, eps,
                         COUNT: tl.constexpr, NORMALIZATION: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    columns = aligned(columns, ALIGN)
+    columns = multiple_of(columns, ALIGN)
     r, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (r < rows)[:, None] & (c < columns)[None, :]
     _, scales = column_scales(load_shares(weights, eps, COUNT, NORMALIZATION), starts, places, c)
@@ -119,7 +120,7 @@ def scale_filter_kernel(filter_, weights, out, rows, columns, starts, places, ep
 @triton.jit
 def scale_filter_backward_kernel(grad, filter_, weights, grad_filter, partial, rows, columns, starts, places, eps,
                                  COUNT: tl.constexpr, NORMALIZATION: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    columns = aligned(columns, ALIGN)
+    columns = multiple_of(columns, ALIGN)
     r, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (r < rows)[:, None] & (c < columns)[None, :]
     chosen, scales = column_scales(load_shares(weights, eps, COUNT, NORMALIZATION), starts, places, c)

@@ -3,6 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from agrikern.ops import criss_cross_attention
+from agrikern.ops.criss_cross.projection import Stacked
 from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
 
@@ -16,8 +17,24 @@ def case(name: str, shape: Shape, depth: int, whole: bool = True, timed: bool = 
     return Case(name, lambda: Call(call, gamma=(1,) if whole else None), shapes, timed)
 
 
+def with_projection(plain: Case) -> Case:
+    """Also a filter and a bias that are stacked as the layer's are, with gaps."""
+
+    def call(self: Any, *maps: Tensor) -> tuple[Tensor, ...]:
+        weight = Stacked([self.query, self.key, self.value], rows=(8, 8, 40)).run()
+        bias = Stacked([self.query_bias, None, self.value_bias], rows=(8, 8, 40)).run()
+        return self.plain(*maps), weight.to(maps[0].dtype), bias
+
+    def module() -> Call:
+        narrow = (5, 40, 1, 1)
+        filters = {"query": narrow, "key": narrow, "value": (40, 40, 1, 1)}
+        return Call(call, plain=plain.module(), query_bias=(5,), value_bias=(40,), **filters)
+
+    return Case(plain.name, module, plain.shapes)
+
+
 CASES = [
-    case("non-square", (2, 80, 5, 7), 16),
+    with_projection(case("non-square", (2, 80, 5, 7), 16)),
     case("long-rows", (1, 17, 3, 37), 3, whole=False),
     case("long-columns", (1, 24, 35, 2), 5, whole=False),
     case("several-tiles", (1, 8, 2, 67), 40, whole=False),

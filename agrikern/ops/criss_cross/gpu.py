@@ -1,6 +1,8 @@
 """Binds the kernels of kernels.py to one shape."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
 from typing import Any
 
 import torch
@@ -8,11 +10,13 @@ from torch import Tensor
 
 from agrikern.ops.criss_cross import kernels
 from agrikern.ops.criss_cross.reference import split
-from agrikern.ops.triton_vectors import alignment, floats, gradient_for
+from agrikern.ops.triton_vectors import floats, gradient_for
 from agrikern.runtime.maps import MapSpec, pixel_stride
 from agrikern.runtime.triton_launch import (
     BoundKernel,
     Tile,
+    alignment,
+    card_of,
     ceil_div,
     is_ampere_or_newer,
     power_of_two,
@@ -21,7 +25,8 @@ from agrikern.runtime.triton_launch import (
 MAX_DEPTH = 128  # one tile holds a pixel's whole query
 BLOCK = 32  # P5 at 640² is one tile, and P4 two
 BLOCK_C = 64
-MAX_REGISTERS = 255  # left to itself, ptxas spills a few bytes to fit more blocks
+WIDEST_BLOCK_BYTES = 80 * 1024  # of shared memory, for a line of 128 pixels
+STACK_BLOCK = 1024
 
 
 def refusal(x: Tensor, depth: int) -> str | None:
@@ -30,11 +35,16 @@ def refusal(x: Tensor, depth: int) -> str | None:
     return None if is_ampere_or_newer(x.device) else "tl.dot needs compute capability 8.0"
 
 
-def _backward_block(length: int, depth: int, dtype: torch.dtype) -> int:
-    """The whole line, if its scores and their gradient fit in registers and 64 KB."""
-    if dtype is torch.float32:
+def _backward_block(length: int, depth: int, spec: MapSpec) -> int:
+    """The whole line, if its scores and their gradient fit in the registers."""
+    if spec.dtype is torch.float32 or length <= BLOCK:
         return BLOCK
-    return min(max(power_of_two(length), BLOCK), 128 if depth <= 32 else 64)
+    if length <= 64:
+        return 64 if depth <= 64 else BLOCK
+    if depth > 32:
+        return BLOCK
+    fits = length <= 128 and card_of(spec.device).shared_bytes >= WIDEST_BLOCK_BYTES
+    return 128 if fits else 64
 
 
 class BoundCrissCross:
@@ -67,7 +77,6 @@ class BoundCrissCross:
             "ALIGN_D": alignment(depth, q.stride, k.stride, q.shape[1]),
             "PRECISION": "tf32" if tf32 else "ieee",
             "BLOCK_D": max(power_of_two(depth), 16),
-            "maxnreg": MAX_REGISTERS,
         }
         # The number of lines, their length, and the step between their pixels: rows, then columns.
         directions = (batch * height, width, 1), (batch * width, height, width)
@@ -108,7 +117,7 @@ class BoundCrissCross:
             BLOCK_P=tile.pixels,
             BLOCK_C=tile.channels,
         )
-        block = _backward_block(max(height, width), depth, v.dtype)
+        block = _backward_block(max(height, width), depth, v)
         is_whole = max(height, width) <= block
         # A gradient of more terms than its row's and its column's is summed in fp32.
         self._new_carried = [
@@ -176,3 +185,51 @@ class BoundCrissCross:
         for along_lines in self._backward:
             along_lines(*inputs, *outputs)
         return grad_gamma, grad, grads
+
+
+class BoundStack:
+    def __init__(
+        self, parts: Sequence[Tensor | None], rows: Sequence[int], dtype: torch.dtype
+    ) -> None:
+        present = [
+            (start, part)
+            for start, part in zip(accumulate(rows, initial=0), parts, strict=False)
+            if part is not None
+        ]
+        first = present[0][1]
+        width = prod(first.shape[1:])
+        total = sum(rows) * width
+
+        def bind(starts: tuple[int, ...], sizes: tuple[int, ...]) -> BoundKernel:
+            return BoundKernel(
+                kernels.stack_kernel,
+                (ceil_div(total, STACK_BLOCK),),
+                first.device,
+                starts=starts,
+                sizes=sizes,
+                total=total,
+                ALIGN=alignment(*starts, *sizes, total),
+                BLOCK=STACK_BLOCK,
+            )
+
+        self._shape = (sum(rows), *first.shape[1:])
+        self._dtype = dtype
+        self._parts_dtype = first.dtype
+        self._slices = [slice(start, start + len(part)) for start, part in present]
+        self._stack = bind(
+            starts=tuple(start * width for start, _ in present),
+            sizes=tuple(part.numel() for _, part in present),
+        )
+        self._cast = bind(starts=(0,), sizes=(total,))
+
+    def forward(self, parts: Sequence[Tensor]) -> Tensor:
+        out = parts[0].new_empty(self._shape, dtype=self._dtype)
+        self._stack(tuple(part.contiguous() for part in parts), out)
+        return out
+
+    def backward(self, grad: Tensor) -> list[Tensor]:
+        if grad.dtype is not self._parts_dtype:
+            narrow = grad.contiguous()
+            grad = grad.new_empty(self._shape, dtype=self._parts_dtype)
+            self._cast((narrow,), grad)
+        return [grad[rows] for rows in self._slices]

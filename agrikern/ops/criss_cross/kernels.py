@@ -10,8 +10,8 @@ maps as wide as v.
 import triton
 import triton.language as tl
 
-from agrikern.ops.triton_common import block_range, load_tile, store_tile
-from agrikern.ops.triton_vectors import aligned, sum_all
+from agrikern.ops.triton_common import block_range, load_tile, multiple_of, store_tile
+from agrikern.ops.triton_vectors import sum_all
 
 
 # fmt: off
@@ -37,8 +37,8 @@ def forward_kernel(q, k, v, residual, gamma, attended, of_rows, softmaxes, out,
                    q_stride, k_stride, v_stride, residual_stride, length, step, depth, channels,
                    KEEP: tl.constexpr, COLUMN: tl.constexpr, ALIGN_D: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
                    BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
-    q_stride, k_stride, depth = aligned(q_stride, ALIGN_D), aligned(k_stride, ALIGN_D), aligned(depth, ALIGN_D)
-    v_stride, residual_stride, channels = aligned(v_stride, ALIGN), aligned(residual_stride, ALIGN), aligned(channels, ALIGN)
+    q_stride, k_stride, depth = multiple_of(q_stride, ALIGN_D), multiple_of(k_stride, ALIGN_D), multiple_of(depth, ALIGN_D)
+    v_stride, residual_stride, channels = multiple_of(v_stride, ALIGN), multiple_of(residual_stride, ALIGN), multiple_of(channels, ALIGN)
     blocks = tl.cdiv(length, BLOCK)
     first, i = first_pixel(tl.program_id(0) // blocks, length, step), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     p, d, c = first + i.to(tl.int64) * step, tl.arange(0, BLOCK_D), block_range(1, BLOCK_C)
@@ -78,7 +78,7 @@ def forward_kernel(q, k, v, residual, gamma, attended, of_rows, softmaxes, out,
 def delta_kernel(grad, grad_stride, ALIGN: tl.constexpr, attended, narrow, deltas, partial, pixels, channels,
                  BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # δ = Σ grad · attended of each pixel, whose sum is γ's gradient. `narrow` gets grad in its own dtype.
-    grad_stride, channels = aligned(grad_stride, ALIGN), aligned(channels, ALIGN)
+    grad_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(channels, ALIGN)
     p = block_range(0, BLOCK_P)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for offset in range(0, channels, BLOCK_C):
@@ -112,8 +112,8 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, soft
                     WHOLE: tl.constexpr, ALIGN_D: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
     # dS = P ⊙ (g·vᵀ − δ), dq = γ·dS·k, dk = γ·dSᵀ·q and dv = γ·Pᵀ·g.
     # A program has a whole line, so it works out each score once and nothing is added from two places.
-    q_stride, k_stride, grad_qk_stride, depth = aligned(q_stride, ALIGN_D), aligned(k_stride, ALIGN_D), aligned(grad_qk_stride, ALIGN_D), aligned(depth, ALIGN_D)
-    grad_stride, v_stride, grad_v_stride, channels = aligned(grad_stride, ALIGN), aligned(v_stride, ALIGN), aligned(grad_v_stride, ALIGN), aligned(channels, ALIGN)
+    q_stride, k_stride, grad_qk_stride, depth = multiple_of(q_stride, ALIGN_D), multiple_of(k_stride, ALIGN_D), multiple_of(grad_qk_stride, ALIGN_D), multiple_of(depth, ALIGN_D)
+    grad_stride, v_stride, grad_v_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(v_stride, ALIGN), multiple_of(grad_v_stride, ALIGN), multiple_of(channels, ALIGN)
     scale = 1.0
     if gamma is not None:
         scale = tl.load(gamma).to(tl.float32)
@@ -146,4 +146,15 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, soft
             term = tl.dot(tl.trans(rounded), load_line(grad, grad_stride, at_i, i < length, c, channels), input_precision=PRECISION)
             accumulate(scale * term, grad_v, carried_v, grad_v_stride, at_j, j < length, c, channels, opens, closes)
         tl.debug_barrier()  # another thread may add to what this one stored
+
+
+@triton.jit
+def stack_kernel(parts, out, starts, sizes, total, ALIGN: tl.constexpr, BLOCK: tl.constexpr):
+    # `out` has each part from its start on, and zeros between them.
+    e = block_range(0, BLOCK)
+    value = tl.zeros((BLOCK,), tl.float32)
+    for i in tl.static_range(len(parts)):
+        at = e - multiple_of(starts[i], ALIGN)
+        value += tl.load(parts[i] + at, (at >= 0) & (at < multiple_of(sizes[i], ALIGN)), other=0.0).to(tl.float32)
+    tl.store(out + e, value.to(out.dtype.element_ty), e < multiple_of(total, ALIGN))
 # fmt: on

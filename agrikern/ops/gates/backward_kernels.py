@@ -12,9 +12,10 @@ from agrikern.ops.triton_common import (
     image_span,
     load_tile,
     load_vector,
+    multiple_of,
     store_tile,
 )
-from agrikern.ops.triton_vectors import aligned, layer_gradient, sum_all
+from agrikern.ops.triton_vectors import layer_gradient, sum_all
 
 
 # fmt: off
@@ -32,7 +33,7 @@ def note_ties(ties, is_max, position, SHARED: tl.constexpr):
 @triton.jit(do_not_specialize=["area"])
 def logit_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, gate, planes, logits, grad_logits, ties, x_stride, area, channels,
                           MAX_PLANE: tl.constexpr, SHARED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    grad_stride, x_stride, channels = aligned(grad_stride, ALIGN), aligned(x_stride, ALIGN), aligned(channels, ALIGN)
+    grad_stride, x_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     p = image * area + cell
     best = tl.load(planes + (image * 2 + MAX_PLANE) * area + cell, exists, other=0.0)[:, None]
@@ -87,7 +88,7 @@ def gate_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, pooled, gate
                          partial, ties, x_stride, area, span, channels,
                          MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
                          BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    grad_stride, x_stride, channels = aligned(grad_stride, ALIGN), aligned(x_stride, ALIGN), aligned(channels, ALIGN)
+    grad_stride, x_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
     rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
     a = load_vector(gate + image * channels, c, channels, 0.0)
@@ -110,7 +111,7 @@ def input_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, pooled, gat
                           grad_pooled, ties, grad_x, x_stride, area, channels,
                           MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
                           BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    grad_stride, x_stride, channels = aligned(grad_stride, ALIGN), aligned(x_stride, ALIGN), aligned(channels, ALIGN)
+    grad_stride, x_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     p, c = image * area + cell, block_range(1, BLOCK_C)
     mask = exists[:, None] & (c < channels)[None, :]

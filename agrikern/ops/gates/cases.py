@@ -25,7 +25,9 @@ def case(
         channel = ChannelGate(self.first, self.first_bias, self.second, self.second_bias, **options)
         state = Norm.of(self.bn) if norm else None
         spatial = (
-            SpatialGate(self.weight, self.bias, state, max_first, channel.share_ties) if size else None
+            SpatialGate(self.weight, self.bias, state, max_first, channel.share_ties)
+            if size
+            else None
         )
         return cbam(x, channel, spatial)
 

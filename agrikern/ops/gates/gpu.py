@@ -10,13 +10,14 @@ from agrikern.ops.gates import backward_kernels, forward_kernels, mlp_kernels
 from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.gates.saved import LogitGradient, Saved
 from agrikern.ops.triton_common import contiguous
-from agrikern.ops.triton_vectors import alignment, floats, gradient_for, layer_tiles
+from agrikern.ops.triton_vectors import floats, gradient_for, layer_tiles
 from agrikern.runtime.maps import MapSpec, pixel_stride
 from agrikern.runtime.triton_launch import (
     MAX_IMAGE_SPANS,
     BoundKernel,
     Spans,
     Tile,
+    alignment,
     ceil_div,
     power_of_two,
 )

@@ -7,15 +7,22 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from agrikern.ops.criss_cross import CrissCross
+from agrikern.ops.criss_cross.projection import Stacked
+from agrikern.program.nodes import PyTorchNode
 from agrikern.recognize.matchers.parts import is_pointwise, loose_parameters, modules_of, one_map
 from agrikern.recognize.matchers.pieces import Projection
 from agrikern.recognize.proposal import Proposal, Proven, Seen
 from agrikern.recognize.scope import Scope
+from agrikern.runtime.triton_launch import VECTOR, ceil_div
 
 OPERATIONS = """
     _softmax add arange bmm convolution diag_embed eq eye fill full masked_fill mul neg ones
     scalar_tensor sub sum where zeros
 """
+
+
+class Stack(Stacked, PyTorchNode):
+    """It reads no map, so the rules for fused nodes do not apply to it."""
 
 
 class Variant(NamedTuple):
@@ -25,10 +32,19 @@ class Variant(NamedTuple):
     recurrence: int
 
     def emit(self, scope: Scope, x: Any) -> Any:
-        projection = Projection.of(scope, *self.convs)
+        weights = [scope.weight(f"{name}.weight") for name in self.convs]
+        biases = [scope.weight(f"{name}.bias") for name in self.convs]
+        channels, inputs, _, _ = weights[2].shape
+        # Zeros after each query and key change no score, and keep the values in whole vectors.
+        depth = self.depth if channels % VECTOR else ceil_div(self.depth, VECTOR) * VECTOR
+        rows = depth, depth, channels
+        projection = Projection(
+            weight=scope.add(Stack(weights, rows), shape=(sum(rows), inputs, 1, 1)),
+            bias=scope.add(Stack(biases, rows)) if any(biases) else None,
+        )
         for _ in range(self.recurrence):
             qkv = scope.add(projection.applied_to(x))
-            x = scope.add(CrissCross((qkv,), self.depth, scope.weight(self.gamma), residual=x))
+            x = scope.add(CrissCross((qkv,), depth, scope.weight(self.gamma), residual=x))
         return x
 
 
