@@ -8,7 +8,7 @@ from torch import Tensor
 
 from agrikern.ops.dispatch import OPS, record_choices
 from agrikern.ops.operation import Operation
-from agrikern.runtime.backend import needs_reference, side_for
+from agrikern.runtime.backend import needs_reference
 
 
 class OnWeights(Operation):
@@ -18,10 +18,11 @@ class OnWeights(Operation):
         """The op's gpu.py, if that can give a result of this dtype."""
         operands = self.operands()
         first: Tensor = operands[0]
-        if needs_reference(*operands) or side_for(first) != "gpu" or not first.numel():
+        if needs_reference(*operands) or not first.numel():
             return None
-        with record_choices():
-            return OPS[self.name].kernels(first.new_empty(1, dtype=dtype))
+        with record_choices() as choices:
+            kernels = OPS[self.name].kernels(first.new_empty(1, dtype=dtype))
+        return kernels if choices and choices[-1].side == "gpu" else None
 
     def run(self) -> Any:
         return (self.plan() or self.reference)(*self.operands())

@@ -63,7 +63,7 @@ class SwitchableAtrous(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.x, *self.weights.tensors, *norm_operands(self.norm)
 
-    def reference(self, x: Tensor, *rest: Any) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Tensor, *rest: Any) -> Tensor:
         weights = Atrous.of(*rest[: arguments.TENSORS])
         norm = with_operands(self.norm, *rest[arguments.TENSORS :])
         return reference.switchable_atrous_conv(x, weights, self.geometry, norm, self.activation)

@@ -33,7 +33,7 @@ class StandardizedFilters(OnWeights):
     def operands(self) -> tuple[Any, ...]:
         return self.weight, self.difference, self.gamma, self.beta
 
-    def reference(  # type: ignore[override]
+    def reference(
         self, weight: Tensor, difference: Tensor, gamma: Tensor, beta: Tensor
     ) -> tuple[Tensor, Tensor]:
         near = standardize(weight, gamma, beta).to(weight.dtype)

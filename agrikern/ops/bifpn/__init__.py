@@ -67,7 +67,7 @@ class WeightedSum(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.weights, *[source.tensor for source in self.sources]
 
-    def reference(self, weights: Tensor, *maps: Tensor) -> Tensor:  # type: ignore[override]
+    def reference(self, weights: Tensor, *maps: Tensor) -> Tensor:
         sources = [Source(x, source.upsample) for x, source in zip(maps, self.sources, strict=True)]
         return reference.weighted_sum(sources, weights, *self.weighting)
 

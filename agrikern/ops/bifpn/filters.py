@@ -36,7 +36,7 @@ class ScaledFilter(OnWeights):
     def operands(self) -> tuple[Any, ...]:
         return self.filter, self.weights, *self.maps
 
-    def reference(self, filter_: Tensor, weights: Tensor, *maps: Tensor) -> Tensor:  # type: ignore[override]
+    def reference(self, filter_: Tensor, weights: Tensor, *maps: Tensor) -> Tensor:
         shares = normalize(weights, self.normalization, self.eps).unbind()
         widths = [x.shape[1] for x in maps]
         if sum(widths) != filter_.shape[1]:

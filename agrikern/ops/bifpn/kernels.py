@@ -80,21 +80,22 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, sources, weights, gr
     cell, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
     mask = (cell < cells)[:, None] & (c < channels)[None, :]
     shares = load_shares(weights, eps, len(sources), NORMALIZATION)
-    square, dots = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), tl.zeros((SLOTS,), tl.float32)
+    square, dots = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), tl.zeros((BLOCK_P, SLOTS), tl.float32)
+    first = 4 * cell - 2 * (cell % (width // 2)) if UPSAMPLED else cell
     for corner in range(SIDE * SIDE):
-        p = (cell // (width // SIDE) * SIDE + corner // 2) * width + cell % (width // SIDE) * SIDE + corner % 2
+        p = first + corner // 2 * width + corner % 2
         total = mix(sources, strides, shares, p, cell, c, mask, UPSAMPLED, ALIGN)
         g = activation_gradient(total, load_tile(grad, grad_stride, p, c, mask), slope, ACT)
         square += g
         for i in tl.static_range(len(sources)):
             x = load_tile(sources[i], multiple_of(strides[i], ALIGN), cell if UPSAMPLED >> i & 1 else p, c, mask)
-            dots += tl.where(tl.arange(0, SLOTS) == i, tl.sum(g * x), 0.0)
+            dots += tl.where(tl.arange(0, SLOTS)[None, :] == i, tl.sum(g * x, 1)[:, None], 0.0)
             if not UPSAMPLED >> i & 1:
                 store_tile(grads[i], channels, p, c, mask, g * share_of(shares, i))
     for i in tl.static_range(len(sources)):
         if UPSAMPLED >> i & 1:
             store_tile(grads[i], channels, cell, c, mask, square * share_of(shares, i))
-    store_dots(partial, dots)
+    store_dots(partial, tl.sum(dots, 0))
 
 
 @triton.jit

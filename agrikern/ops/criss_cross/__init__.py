@@ -55,7 +55,7 @@ class CrissCross(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.gamma, self.residual, *self.maps
 
-    def reference(self, gamma: Any, residual: Any, *maps: Tensor) -> Tensor:  # type: ignore[override]
+    def reference(self, gamma: Any, residual: Any, *maps: Tensor) -> Tensor:
         q, k, v = reference.split(maps, self.depth)
         return reference.criss_cross_attention(q, k, v, gamma, residual)
 

@@ -13,8 +13,8 @@ from agrikern.runtime.native import new_floats, view, whole
 MAX_SIDE = 2048  # each worker holds three side × side matrices
 
 
-def refusal(x: Tensor, depth: int) -> str | None:
-    return f"a side of over {MAX_SIDE} pixels" if max(x.shape[2:]) > MAX_SIDE else None
+def refusal(x: Tensor, depth: int = 0) -> str | None:
+    return f"a side of over {MAX_SIDE} pixels" if max(x.shape[2:], default=0) > MAX_SIDE else None
 
 
 def _widened(*maps: Tensor | None) -> list[Tensor | None]:

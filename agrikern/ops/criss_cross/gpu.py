@@ -29,7 +29,7 @@ WIDEST_BLOCK_BYTES = 80 * 1024  # of shared memory, for a line of 128 pixels
 STACK_BLOCK = 1024
 
 
-def refusal(x: Tensor, depth: int) -> str | None:
+def refusal(x: Tensor, depth: int = 0) -> str | None:
     if depth > MAX_DEPTH:
         return f"queries of over {MAX_DEPTH} channels"
     return None if is_ampere_or_newer(x.device) else "tl.dot needs compute capability 8.0"
@@ -75,7 +75,7 @@ class BoundCrissCross:
             "depth": depth,
             "channels": channels,
             "ALIGN_D": alignment(depth, q.stride, k.stride, q.shape[1]),
-            "PRECISION": "tf32" if tf32 else "ieee",
+            "TF32": tf32 and v.dtype is torch.float32,
             "BLOCK_D": max(power_of_two(depth), 16),
         }
         # The number of lines, their length, and the step between their pixels: rows, then columns.

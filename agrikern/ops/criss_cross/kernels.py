@@ -10,7 +10,7 @@ maps as wide as v.
 import triton
 import triton.language as tl
 
-from agrikern.ops.triton_common import block_range, load_tile, multiple_of, store_tile
+from agrikern.ops.triton_common import block_range, dot, load_tile, multiple_of, store_tile
 from agrikern.ops.triton_vectors import sum_all
 
 
@@ -27,15 +27,15 @@ def load_line(x, stride, p, exists, c, channels):
 
 
 @triton.jit
-def masked_logits(queries, keys, i, j, length, is_column, PRECISION: tl.constexpr):
+def masked_logits(queries, keys, i, j, length, is_column, TF32: tl.constexpr):
     counts = (j < length)[None, :] & (tl.where(is_column != 0, i, -1)[:, None] != j[None, :])
-    return tl.where(counts, tl.dot(queries, tl.trans(keys), input_precision=PRECISION), -float("inf"))
+    return tl.where(counts, dot(queries, tl.trans(keys), None, TF32), -float("inf"))
 
 
 @triton.jit(do_not_specialize=["length", "step"])
 def forward_kernel(q, k, v, residual, gamma, attended, of_rows, softmaxes, out,
                    q_stride, k_stride, v_stride, residual_stride, length, step, depth, channels,
-                   KEEP: tl.constexpr, COLUMN: tl.constexpr, ALIGN_D: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
+                   KEEP: tl.constexpr, COLUMN: tl.constexpr, ALIGN_D: tl.constexpr, ALIGN: tl.constexpr, TF32: tl.constexpr,
                    BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
     q_stride, k_stride, depth = multiple_of(q_stride, ALIGN_D), multiple_of(k_stride, ALIGN_D), multiple_of(depth, ALIGN_D)
     v_stride, residual_stride, channels = multiple_of(v_stride, ALIGN), multiple_of(residual_stride, ALIGN), multiple_of(channels, ALIGN)
@@ -53,11 +53,11 @@ def forward_kernel(q, k, v, residual, gamma, attended, of_rows, softmaxes, out,
     for offset in range(0, length, BLOCK):
         j = offset + tl.arange(0, BLOCK)
         others = first + j.to(tl.int64) * step
-        logits = masked_logits(queries, load_line(k, k_stride, others, j < length, d, depth), i, j, length, COLUMN, PRECISION)
+        logits = masked_logits(queries, load_line(k, k_stride, others, j < length, d, depth), i, j, length, COLUMN, TF32)
         higher = tl.maximum(top, tl.max(logits, 1))
         weights, carry = tl.exp(logits - higher[:, None]), tl.exp(top - higher)
         values = load_line(v, v_stride, others, j < length, c, channels)
-        o = tl.dot(weights.to(values.dtype), values, o * carry[:, None], input_precision=PRECISION)
+        o = dot(weights.to(values.dtype), values, o * carry[:, None], TF32)
         top, total = higher, total * carry + tl.sum(weights, 1)
     o /= total[:, None]
     if tl.program_id(1) == 0:
@@ -109,7 +109,7 @@ def accumulate(term, out, carried, stride, p, exists, c, channels, is_first, is_
 def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, softmaxes, deltas, partial, grad_gamma,
                     grad_q, grad_k, grad_v, carried_q, carried_k, carried_v,
                     q_stride, k_stride, v_stride, grad_qk_stride, grad_v_stride, length, step, is_column, partials, depth, channels,
-                    WHOLE: tl.constexpr, ALIGN_D: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
+                    WHOLE: tl.constexpr, ALIGN_D: tl.constexpr, TF32: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
     # dS = P ⊙ (g·vᵀ − δ), dq = γ·dS·k, dk = γ·dSᵀ·q and dv = γ·Pᵀ·g.
     # A program has a whole line, so it works out each score once and nothing is added from two places.
     q_stride, k_stride, grad_qk_stride, depth = multiple_of(q_stride, ALIGN_D), multiple_of(k_stride, ALIGN_D), multiple_of(grad_qk_stride, ALIGN_D), multiple_of(depth, ALIGN_D)
@@ -129,21 +129,21 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, soft
         for offset in range(0, channels, BLOCK_C):
             c = offset + tl.arange(0, BLOCK_C)
             values = load_line(v, v_stride, at_j, j < length, c, channels)
-            products = tl.dot(load_line(grad, grad_stride, at_i, i < length, c, channels), tl.trans(values), products, input_precision=PRECISION)
+            products = dot(load_line(grad, grad_stride, at_i, i < length, c, channels), tl.trans(values), products, TF32)
         queries, keys = load_line(q, q_stride, at_i, i < length, d, depth), load_line(k, k_stride, at_j, j < length, d, depth)
         top = tl.load(softmaxes + 2 * at_i, i < length, other=float("inf"))
         share = 1 / tl.load(softmaxes + 2 * at_i + 1, i < length, other=1.0)
-        weights = tl.exp(masked_logits(queries, keys, i, j, length, is_column, PRECISION) - top[:, None]) * share[:, None]
+        weights = tl.exp(masked_logits(queries, keys, i, j, length, is_column, TF32) - top[:, None]) * share[:, None]
         ds = (weights * (products - tl.load(deltas + at_i, i < length, other=0.0)[:, None])).to(keys.dtype)
         rounded = weights.to(keys.dtype)
         opens, closes = key_tile + is_column == 0, (key_tile == tiles - 1) & (is_column != 0)
-        accumulate(scale * tl.dot(ds, keys, input_precision=PRECISION), grad_q, carried_q, grad_qk_stride, at_i, i < length, d, depth, opens, closes)
+        accumulate(scale * dot(ds, keys, None, TF32), grad_q, carried_q, grad_qk_stride, at_i, i < length, d, depth, opens, closes)
         opens, closes = query_tile + is_column == 0, (query_tile == tiles - 1) & (is_column != 0)
-        accumulate(scale * tl.dot(tl.trans(ds), queries, input_precision=PRECISION), grad_k, carried_k, grad_qk_stride, at_j, j < length, d, depth, opens, closes)
+        accumulate(scale * dot(tl.trans(ds), queries, None, TF32), grad_k, carried_k, grad_qk_stride, at_j, j < length, d, depth, opens, closes)
         # A second loop reads g again, from the cache, so that P and g·vᵀ need not share the registers.
         for offset in range(0, channels, BLOCK_C):
             c = offset + tl.arange(0, BLOCK_C)
-            term = tl.dot(tl.trans(rounded), load_line(grad, grad_stride, at_i, i < length, c, channels), input_precision=PRECISION)
+            term = dot(tl.trans(rounded), load_line(grad, grad_stride, at_i, i < length, c, channels), None, TF32)
             accumulate(scale * term, grad_v, carried_v, grad_v_stride, at_j, j < length, c, channels, opens, closes)
         tl.debug_barrier()  # another thread may add to what this one stored
 

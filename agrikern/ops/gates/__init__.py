@@ -48,7 +48,7 @@ class Gates(Operation):
         pixel_gate = (spatial.weight, spatial.bias, *norm_operands(spatial.norm)) if spatial else ()
         return self.x, *self.channel.tensors, *pixel_gate
 
-    def reference(self, x: Tensor, *weights: Any) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Tensor, *weights: Any) -> Tensor:
         return reference.cbam(x, *arguments.with_weights(self.channel, self.spatial, *weights))
 
     def check(self) -> None:

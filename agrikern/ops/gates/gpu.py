@@ -43,7 +43,7 @@ class _Mlp:
 
         def bind(kernel: Any, **constants: Any) -> BoundKernel:
             tile = {"BLOCK_H": MLP_HIDDEN, "BLOCK_C": MLP_CHANNELS}
-            sizes = {"channels": channels, "hidden": hidden}
+            sizes = {"channels": channels, "hidden": hidden, "ALIGN": alignment(channels, hidden)}
             return BoundKernel(kernel, (batch, blocks), x.device, **sizes, **tile, **constants)
 
         area = height * width

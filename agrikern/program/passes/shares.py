@@ -24,7 +24,7 @@ class Shares(PyTorchNode):
     def operands(self) -> tuple[Any, ...]:
         return (self.weights,)
 
-    def reference(self, weights: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def reference(self, weights: Tensor) -> tuple[Tensor, ...]:
         return normalize(weights, self.normalization, self.eps).unbind()
 
 
