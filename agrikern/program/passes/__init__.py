@@ -91,6 +91,4 @@ def _fuse(segment: Segment, options: Options) -> Segment:
         segment = merge_siblings(segment)
     if constants:
         segment = pack_constants(fold_constants(segment, constants), constants)
-    if options.is_frozen_on_gpu:
-        segment = pack_taps(segment)
-    return segment
+    return pack_taps(segment) if options.is_frozen_on_gpu else segment
