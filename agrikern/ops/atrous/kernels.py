@@ -157,18 +157,19 @@ def blend_backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, spread, near, 
     rows, columns = tl.cdiv(height, RATE), tl.cdiv(width, RATE)
     image, cell, is_covered = image_block(rows * columns * RATE * RATE, BLOCK_P)
     y, x = cell // (columns * RATE), cell % (columns * RATE)
-    p, exists = (image * height + y) * width + x, is_covered & (y < height) & (x < width)
-    in_phase = (((image * RATE + y % RATE) * RATE + x % RATE) * rows + y // RATE) * columns + x // RATE
+    p, exists = image * height * width + (y * width + x), is_covered & (y < height) & (x < width)
+    in_phase = image * RATE * RATE * rows * columns + (((y % RATE * RATE + x % RATE) * rows + y // RATE) * columns + x // RATE)
     s, products = tl.load(switch + p, exists, other=0.0)[:, None], tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    rest = tl.where(exists[:, None], 1 - s, 0.0)
     for start in range(0, channels, BLOCK_C):
         c = start + tl.arange(0, BLOCK_C)
         mask = exists[:, None] & (c < channels)[None, :]
         g = load_tile(grad, grad_stride, p, c, mask) + load_vector(spread + image * channels, c, channels, 0.0)
         products += g * (load_tile(near, channels, p, c, mask) - load_tile(far, channels, p, c, mask))
         store_tile(grad_near, channels, p, c, mask, g * s)
-        store_tile(grad_far, channels, p, c, mask, g * (1 - s))
+        store_tile(grad_far, channels, p, c, mask, g * rest)
         if phases is not None:
-            store_tile(phases, channels, in_phase, c, is_covered[:, None] & (c < channels)[None, :], tl.where(mask, g * (1 - s), 0.0))
+            store_tile(phases, channels, in_phase, c, is_covered[:, None] & (c < channels)[None, :], g * rest)
     tl.store(grad_switch + p, tl.sum(products, 1), exists)
 
 
@@ -199,7 +200,7 @@ def join_gradients_kernel(grad_u, through_far, u, grad_projected, direction, par
         if RATE > 1:
             phase_y, y, is_row = phase_axis(cell // width, phase_height, STRIDE, RATE, PADDING, INVERSE)
             phase_x, x, is_column = phase_axis(cell % width, phase_width, STRIDE, RATE, PADDING, INVERSE)
-            in_phase = (((image * RATE + phase_y) * RATE + phase_x) * phase_height + y) * phase_width + x
+            in_phase = image * RATE * RATE * phase_height * phase_width + (((phase_y * RATE + phase_x) * phase_height + y) * phase_width + x)
             far = load_tile(through_far, channels, in_phase, c, mask & (is_row & is_column)[:, None])
         else:
             far = load_tile(through_far, channels, p, c, mask)
