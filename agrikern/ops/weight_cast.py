@@ -49,7 +49,7 @@ def has_kernel(weight: Tensor) -> bool:
     if needs_reference(weight) or not 0 < weight.numel() < MAX_ELEMENTS:
         return False
     try:
-        return first_use.passed(_FirstUse(), weight.new_empty(0, dtype=matmul_dtypes(weight)[0]))
+        return first_use.passed(FirstUse(), weight.new_empty(0, dtype=matmul_dtypes(weight)[0]))
     except KernelError as error:
         report_failure(str(error))
         return False
@@ -130,7 +130,9 @@ def _cast_and_scale(self: Any, x: Tensor) -> list[Tensor]:
     return [copy * x for copy in WeightCast(weights, strides)(*weights)]
 
 
-class _FirstUse:
+class FirstUse:
+    """What is checked on the user's card before the kernel is trusted."""
+
     name = "weight cast"
 
     @property

@@ -1,4 +1,4 @@
-"""At inference, the first and the last node of a span run outside its graph, on the caller's tensors.
+"""At inference, a span's first and last node run outside its graph, on the caller's tensors.
 
 Then the input need not be copied into the graph's memory, nor the results out of it.
 """

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from agrikern.runtime import cuda_graphs, internals, native
+from agrikern.runtime import cuda_graphs, cuda_launch, internals, native
 
 WAITS = ("_local_scalar_dense", "nonzero", "equal")
 _state = threading.local()
@@ -120,18 +120,22 @@ def counted_graphs(device):
             yield GraphPool
         return
 
-    def call(*arguments, original=native.call):
-        if GraphPool.is_capturing():
-            _state.graph.calls.append(lambda: original(*arguments))
-        else:
-            original(*arguments)
+    def recorded(launch):
+        def call(*arguments):
+            if GraphPool.is_capturing():
+                _state.graph.calls.append(lambda: launch(*arguments))
+            else:
+                launch(*arguments)
+
+        return call
 
     def other_modes(count=internals._dispatch_modes):
         return count() - GraphPool.is_capturing()
 
     with (
         patch.object(cuda_graphs, "GraphPool", GraphPool),
-        patch.object(native, "call", call),
+        patch.object(native, "call", recorded(native.call)),
+        patch.object(cuda_launch, "submit", recorded(cuda_launch.submit)),
         patch.object(internals, "_dispatch_modes", other_modes),
     ):
         yield GraphPool

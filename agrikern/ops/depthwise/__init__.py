@@ -1,7 +1,7 @@
 """Depthwise conv, BN, activation and residual. Beside its input, that is Ghost's cheap op."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -171,4 +171,7 @@ def _bound_conv(kernels: ModuleType, stride: int, x: MapSpec, z: MapSpec) -> Bou
             grad_weight = kernels.weight_gradient(grad, maps[0], weight, stride)
         return (grad_x,), grad_weight
 
-    return BoundConv([x], z, forward, backward)
+    conv = BoundConv([x], z, forward, backward)
+    if hasattr(kernels, "bind_channel_sums"):
+        return replace(conv, bias_gradient=kernels.bind_channel_sums(z))
+    return conv

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from agrikern.ops.depthwise.taps import empty_taps, tap_strides
 from agrikern.ops.norm import NO_EPILOGUE, Epilogue
+from agrikern.ops.norm_act.gpu import bind_channel_sums as bind_channel_sums
 from agrikern.runtime import cuda_launch
 from agrikern.runtime.cuda_cast import copy_all
 from agrikern.runtime.cuda_launch import SHARED_BYTES, Kernel, Launch, Map, widest_pack

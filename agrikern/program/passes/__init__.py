@@ -10,10 +10,12 @@ from agrikern.program.passes.constants import Constants, fold_constants, pack_co
 from agrikern.program.passes.epilogues import fuse_epilogues
 from agrikern.program.passes.gates import fuse_gates
 from agrikern.program.passes.ghost import fuse_ghost_convs, pack_taps
+from agrikern.program.passes.heads import pad_head_channels
 from agrikern.program.passes.layouts import convert_layouts
 from agrikern.program.passes.pyramids import fuse_pyramids
 from agrikern.program.passes.recompute import recompute_maps
 from agrikern.program.passes.residuals import fuse_residuals
+from agrikern.program.passes.shares import fold_shares
 from agrikern.program.passes.siblings import merge_siblings
 from agrikern.program.passes.sources import read_sources_in_place
 
@@ -75,6 +77,7 @@ def _fuse(segment: Segment, options: Options, exposed: set[Value]) -> Segment:
     segment = read_sources_in_place(fuse_residuals(segment))
     if keeps_halves:  # but for those whose readers cannot take them apart
         segment = fuse_ghost_convs(segment)
+    segment = pad_head_channels(fold_shares(segment))
     segment = recompute_maps(segment) if options.with_gradients else fuse_gates(segment)
     if options.is_frozen_on_gpu:
         segment = merge_siblings(segment)
