@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import agrikern
-from agrikern.ops.dispatch import OPS
-from agrikern.parity.rule import Setting, float_tensors, full_precision
+from agrikern.ops.dispatch import GPU_DTYPES, OPS
+from agrikern.parity.rule import Setting, check, float_tensors, full_precision
+from agrikern.program.replay import use_replay
+from agrikern.testing.catalog import select
+from tests.ops.test_conv import check_tf32
 from tests.support import channels_last, error, kernels_run, randomized
 
 pytestmark = pytest.mark.gpu
@@ -58,6 +61,30 @@ def test_more_than_two_billion_elements():
             agrikern.ops.max_pool_2x2,
         ):
             assert torch.equal(op(x)[-1:], op(x[-1:]))
+        for size in (1, 3):
+            weight = torch.randn(64, 64, size, size, device="cuda").half() / 8
+            last, alone = (
+                agrikern.ops.conv_bn_act(t, weight, padding=size // 2)[-1:].clone()
+                for t in (x, x[-1:])
+            )
+            assert error(last, alone) < 1e-3
+
+
+def test_tf32_operands_are_rounded_to_nearest(monkeypatch):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs TF32")
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+    check_tf32("cuda")
+
+
+@pytest.mark.parametrize("mode", ["inference", "training"])
+@pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["stem-640", "3x3-p3", "upsample-concat-p3", "1x1-p5"])
+def test_convs_at_real_sizes(name, dtype, mode):
+    """Only these reach the large tiles."""
+    (case,) = select([f"op/conv/{name}"], timed=True)
+    verdict = check(*case.build(4), Setting(torch.device("cuda"), dtype, mode), calls=1)
+    assert verdict.passed, verdict.worst
 
 
 def test_more_planes_than_a_grid_axis_holds():
@@ -80,9 +107,9 @@ def test_frozen_model_replays_graphs_and_owns_its_results():
     frozen = agrikern.freeze(randomized(agrikern.models.create("yolov5n")).cuda(), torch.float16)
     images = [torch.rand(1, 3, *size, device="cuda").half() for size in [(96, 64), (64, 128)] * 4]
     results = [frozen(x) for x in images]
-    assert all(frozen._graphs._replays.values())
-    assert len(frozen._graphs._replays) == 2
-    with kernels_run():  # while kernels are listed, no graph replays
+    (span,) = next(iter(frozen.model._agrikern_programs.compiled.values())).spans.parts
+    assert len(span.replayer.recordings) == 2
+    with use_replay(False):
         assert error(results, [frozen(x) for x in images]) < 1e-3
 
 
