@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# From source to results on a machine with an NVIDIA GPU, with no network. It takes at most
-# 8 minutes after the build, which is about two minutes on two cores and spreads over all.
+# From source to results on a machine with an NVIDIA GPU, with no network.
 #
-#   bench/gpu.sh [build] [verify] [tests] [ops] [layers] [models] [sanitize]
+#   bench/gpu.sh [build] [compile] [detectors] [verify] [tests] [ops] [layers] [models] [sanitize]
 #
-# The default is all but `sanitize`, which runs compute-sanitizer and takes minutes of its own.
+# The default is all but `sanitize`, which runs compute-sanitizer. `detectors` is the headline: whole
+# models beside the best PyTorch, with CUDA graphs on both sides. `compile` fills the compilers'
+# caches for it on all cores. Each part but the build has a time limit, given below in seconds.
 #
 # It needs PyTorch for CUDA, Triton, and what pyproject.toml lists for building and running; the tests
 # need pytest. Logs and JSON go to $OUT as they are made. A case or a part that fails, or runs out of
@@ -15,6 +16,7 @@ out=${OUT:-bench/results/gpu}
 device=${DEVICE:-cuda}
 target=$([ "$device" = cuda ] && echo gpu || echo baseline)
 python=${PYTHON:-python3}
+cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) # which obeys those two
 mkdir -p "$out"
 summary=()
 status=0
@@ -33,26 +35,41 @@ bench() {
     --json "$out/$1.json" "${@:4}"
 }
 
-# Compiling the kernels is most of the work, so each op and each detector gets a process of its own.
-# They fill Triton's cache for the parts that follow.
+compile() {
+  "$python" -m bench.detectors --list |
+    xargs -P "$cores" -n 1 "$python" -m bench.detectors --device "$device" --prepare
+}
+
+# Compiling the kernels is most of the work, so the cases are dealt out to one process a core, the
+# detectors first. They fill Triton's cache for the parts that follow.
 verify() {
-  "$python" -c 'from agrikern.testing.catalog import groups; print(*groups(), sep="\n")' |
-    xargs -P "$(nproc)" -I {} sh -c \
-      '"$python" -m agrikern verify "$0" --target "$target" --json "$out/verify-$(basename "$0").json"' {}
+  "$python" - "$cores" <<'EOF' | xargs -P "$cores" -L 1 "$python" -m agrikern verify --target "$target"
+import os, sys
+from agrikern.testing.catalog import select
+
+filters = [f"{case.name}$" for case in reversed(select())]
+cores = int(sys.argv[1])
+for core in range(min(cores, len(filters))):
+    print(f'--json "{os.environ["out"]}/verify-{core}.json"', *filters[core::cores])
+EOF
 }
 
 sanitize() {
   part "$1" 280 compute-sanitizer --tool "$1" --error-exitcode 1 \
     "$python" -m agrikern verify op/ --target gpu
 }
-export -f verify
-export python target out
+export -f compile verify
+export python device target out cores
 
-# The limits after the build add up to 460 s. Every part needs the build, so that is not cut short.
-for name in ${*:-build verify tests ops layers models}; do
+# Every part needs the build, so that is not cut short.
+for name in ${*:-build compile detectors verify tests ops layers models}; do
   case $name in
     build) part build 0 "$python" setup.py --quiet build_ext --inplace ;;
-    verify) OMP_NUM_THREADS=1 part verify 150 bash -c verify ;;
+    compile) OMP_NUM_THREADS=1 part compile 240 bash -c compile ;;
+    detectors)
+      part detectors 420 "$python" -m bench.detectors --device "$device" --json "$out/detectors.json"
+      ;;
+    verify) OMP_NUM_THREADS=1 part verify 240 bash -c verify ;;
     tests)
       mapfile -t files < <(grep -rl --include 'test_*.py' mark.gpu tests) # others need extras
       part tests 60 "$python" -m pytest -q -m gpu "${files[@]}"
