@@ -15,6 +15,7 @@ import typer
 
 from agrikern.cli.output import JsonPath, print_table, write_json
 from agrikern.parity.rule import Setting
+from agrikern.swap import freeze
 from agrikern.testing.catalog import select
 from agrikern.timing.bench import Options, measure
 from agrikern.timing.contenders import OURS, PYTORCH, Workload
@@ -76,6 +77,8 @@ def contenders(work, with_compile):
         "channels_last": runner(work.baseline(True), True, "reference"),
         "accelerated": runner(work.setting.module(work.module), False, "auto"),
     }
+    if work.setting.mode == "inference":
+        runs["frozen"] = runner(freeze(work.setting.module(work.module)), False, "auto")
     if on_gpu:
         runs["channels_last_graph"] = in_a_graph(runner(work.baseline(True), True, "reference"))
     if with_compile:
