@@ -16,6 +16,7 @@ CUDNN = ["convolution"] * 3 + ["convolution_backward"] * 2
 # The most launches, and those among them that may be PyTorch's.
 BUDGETS = {
     "cbam": (15, []),
+    "bifpn-junction": (20, []),
     "criss-cross": (17, ["add"]),  # autograd's, of the input's two gradients
     "sac": (50, CUDNN),
 }
@@ -56,4 +57,8 @@ def test_a_training_step_keeps_its_budget_and_has_no_glue(block, dtype, channels
 
 
 def test_compiled_blocks():
-    run_checks("check_blocks", TRITON_INTERPRET="0")
+    run_checks("check_blocks_compiled", TRITON_INTERPRET="0")
+
+
+def test_interpreted_blocks():
+    run_checks("check_blocks_interpreted", TRITON_INTERPRET="1")

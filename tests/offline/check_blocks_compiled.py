@@ -1,11 +1,9 @@
 """The machine code of CBAM, BiFPN, criss-cross and SAC, at narrow widths and on long lines."""
 
-import re
 from functools import partial
 
 import pytest
 import torch
-import triton
 
 from agrikern import layers
 from agrikern.ops.atrous import cases as atrous
@@ -13,7 +11,12 @@ from agrikern.ops.bifpn import cases as bifpn
 from agrikern.ops.criss_cross import cases as criss_cross
 from agrikern.ops.gates import cases as gates
 from agrikern.parity.case import Case
-from tests.offline.check_compiled import compiled_launches, spilled_bytes
+from tests.offline.check_compiled import (
+    compiled_launches,
+    compiled_programs,
+    spilled_bytes,
+    tile_access_bytes,
+)
 
 # Each block at a width, and its kernels that read maps.
 BLOCKS = {
@@ -37,21 +40,15 @@ BLOCKS = {
 @pytest.mark.parametrize("block", BLOCKS)
 def test_narrow_maps_move_16_bytes_at_a_time(block, channels, monkeypatch):
     make, names = BLOCKS[block]
-    programs = []
-
-    def keeping(kernel, *args, warmup=triton.JITFunction.warmup, **kwargs):
-        compiled = warmup(kernel, *args, **kwargs)
-        programs.append((kernel.__name__.removesuffix("_kernel"), compiled.asm["ptx"]))
-        return compiled
-
-    monkeypatch.setattr(triton.JITFunction, "warmup", keeping)
-    compiled_launches(make((16, channels, 128, 128)), 90, torch.float16, monkeypatch, 227 * 1024)
-    assert set(names.split()) <= {name for name, _ in programs}
-    for name, ptx in programs:
-        if name in names.split():
-            assert re.search(r"ld\.global\.v4\.b32|cp\.async\.cg", ptx), name
-            # A weight or γ may be one value in half precision, but a tile is many.
-            assert len(re.findall(r"(ld|st)\.global\.b16", ptx)) <= 2, name
+    case = make((16, channels, 128, 128))
+    widths = {f"{name}_kernel": set() for name in names.split()}
+    for name, stages in compiled_programs(case, torch.float16, monkeypatch):
+        if name in widths:
+            widths[name].update(tile_access_bytes(stages["ttgir"]))
+    expected = {name: {16} for name in widths}
+    if block == "criss-cross":  # a tile of 32 queries or keys by 16 has only 8 bytes for a thread
+        expected["forward_kernel"].add(8)
+    assert widths == expected
 
 
 @pytest.mark.parametrize(("architecture", "shared_bytes"), [(86, 99 * 1024), (90, 227 * 1024)])
