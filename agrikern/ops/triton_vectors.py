@@ -49,6 +49,14 @@ def load_row(vector, c, channels):
 
 
 @triton.jit
+def load_tiles(x, stride, first, count, c, channels, BLOCK_P: tl.constexpr):
+    """[LOADS, pixels, channels] in fp32, of the `count` pixels from `first` on, and its mask."""
+    rows = (tl.arange(0, LOADS)[:, None] * BLOCK_P + tl.arange(0, BLOCK_P)[None, :])[:, :, None]
+    mask = (rows < count) & (c < channels)[None, None, :]
+    return tl.load(x + (first + rows) * stride + c[None, None, :], mask, other=0.0).to(tl.float32), mask
+
+
+@triton.jit
 def sum_rows(matrix, stride, rows, c, channels, ROWS: tl.constexpr):
     """[channels]: the sum of a matrix's rows."""
     r = tl.arange(0, ROWS).to(tl.int64)

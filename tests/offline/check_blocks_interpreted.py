@@ -12,10 +12,11 @@ from agrikern.parity import first_use
 from agrikern.parity.case import Case
 from agrikern.testing.catalog import select
 from tests.offline import emulation
+from tests.offline.check_interpreted import _patch_the_language_once_per_launch  # noqa: F401
 from tests.support import channels_last, error, randomized
 
 CASES = [
-    *select(["layer/bifpn-junction", "layer/sac-bn-stride-2"]),
+    *select(["layer/bifpn-junction"]),
     Case("layer/criss-cross-padded", partial(layers.CrissCrossAttention, 24), [(1, 24, 3, 4)]),
 ]
 

@@ -17,7 +17,7 @@ from agrikern.ops.triton_common import (
     multiple_of,
     store_tile,
 )
-from agrikern.ops.triton_vectors import LOADS, layer_gradient, load_row, sum_rows
+from agrikern.ops.triton_vectors import LOADS, layer_gradient, load_row, load_tiles, sum_rows
 
 RADIUS = tl.constexpr(POOL // 2)
 
@@ -35,9 +35,8 @@ def sums_kernel(x, x_stride, ALIGN: tl.constexpr, partial, area, span, channels,
     c = block_range(1, BLOCK_C)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for offset in range(0, count, LOADS * BLOCK_P):
-        for step in tl.static_range(LOADS):
-            rows = offset + step * BLOCK_P + tl.arange(0, BLOCK_P)
-            sums += load_tile(x, x_stride, image * area + begin + rows, c, (rows < count)[:, None] & (c < channels)[None, :])
+        values, _ = load_tiles(x, x_stride, image * area + begin + offset, count - offset, c, channels, BLOCK_P)
+        sums += tl.sum(values, 0)
     store_span_sums(partial, sums, c, channels)
 
 

@@ -3,6 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from agrikern.ops import criss_cross_attention
+from agrikern.ops.bifpn.cases import plus_rows
 from agrikern.ops.criss_cross.projection import Stacked
 from agrikern.parity.case import PYRAMID, Call, Case, Shape
 
@@ -18,17 +19,17 @@ def case(name: str, shape: Shape, depth: int, whole: bool = True, timed: bool = 
 
 
 def with_projection(plain: Case) -> Case:
-    """Also a filter and a bias that are stacked as the layer's are, with gaps."""
+    """Also a filter and a bias that are stacked as the layer's are, into 80 rows with gaps."""
 
-    def call(self: Any, *maps: Tensor) -> tuple[Tensor, ...]:
-        weight = Stacked([self.query, self.key, self.value], rows=(8, 8, 40)).run()
-        bias = Stacked([self.query_bias, None, self.value_bias], rows=(8, 8, 40)).run()
-        return self.plain(*maps), weight.to(maps[0].dtype), bias
+    def call(self: Any, *maps: Tensor) -> Tensor:
+        weight = Stacked([self.query, self.key, self.value], rows=(8, 8, 64)).run()
+        bias = Stacked([self.query_bias, None, self.value_bias], rows=(8, 8, 64)).run()
+        return plus_rows(plus_rows(self.plain(*maps), weight), bias[:, None])
 
     def module() -> Call:
         narrow = (5, 40, 1, 1)
-        filters = {"query": narrow, "key": narrow, "value": (40, 40, 1, 1)}
-        return Call(call, plain=plain.module(), query_bias=(5,), value_bias=(40,), **filters)
+        filters = {"query": narrow, "key": narrow, "value": (64, 40, 1, 1)}
+        return Call(call, plain=plain.module(), query_bias=(5,), value_bias=(64,), **filters)
 
     return Case(plain.name, module, plain.shapes)
 

@@ -14,7 +14,7 @@ from agrikern.ops.triton_common import (
     multiple_of,
     store_tile,
 )
-from agrikern.ops.triton_vectors import LOADS
+from agrikern.ops.triton_vectors import LOADS, load_tiles
 
 
 # fmt: off
@@ -27,12 +27,9 @@ def pool_kernel(x, partial, x_stride, area, span, channels, ALIGN: tl.constexpr,
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     best = tl.full((BLOCK_P, BLOCK_C), -float("inf"), tl.float32)
     for offset in range(0, count, LOADS * BLOCK_P):
-        for step in tl.static_range(LOADS):
-            rows = offset + step * BLOCK_P + tl.arange(0, BLOCK_P)
-            mask = (rows < count)[:, None] & (c < channels)[None, :]
-            value = load_tile(x, x_stride, image * area + begin + rows, c, mask)
-            sums += value
-            best = tl.where(mask & (value > best), value, best)
+        values, mask = load_tiles(x, x_stride, image * area + begin + offset, count - offset, c, channels, BLOCK_P)
+        sums += tl.sum(values, 0)
+        best = tl.maximum(best, tl.max(tl.where(mask, values, -float("inf")), 0))
     out = partial + tl.program_id(0).to(tl.int64) * 2 * channels + c
     tl.store(out, tl.sum(sums, 0), c < channels)
     tl.store(out + channels, tl.max(best, 0), c < channels)
