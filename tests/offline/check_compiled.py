@@ -14,6 +14,7 @@ from agrikern.ops.dispatch import GPU_DTYPES, OPS
 from agrikern.parity import first_use, rule
 from agrikern.runtime import cuda_launch, triton_launch
 from agrikern.testing.catalog import select
+from tests.ops.test_conv import conv_precision
 
 ARCHITECTURES = (75, 80, 86, 90, 120)
 LEAST_SHARED = 64 * 1024
@@ -110,15 +111,19 @@ def test_compiles_without_spills(op, architecture, dtype, monkeypatch, tmp_path)
         assert spilled_bytes(code, tmp_path / "kernel.cubin") == 0, name
 
 
-# Two of CBAM's read planes of one channel, and two others have no registers for more than 8 bytes.
 NARROW = {
-    # These read a few partial sums of one channel.
+    # These read no map, but partial sums, planes of one channel, or weights that they transpose.
     "table_kernel": 32,
     "coefficients_kernel": 32,
+    "merge_kernel": 32,
+    "depthwise_sum_blocks": 32,
     "logits_kernel": 32,
     "conv_gradient_kernel": 32,
+    "local_mean_kernel": 32,
+    "cast_tensors": 32,
+    # A thread has four channels: on an H100 that was faster than eight.
+    "depthwise_forward": 64,
     "depthwise_weight_gradient": 64,
-    "blend_backward_kernel": 64,
 }
 
 
@@ -169,11 +174,18 @@ def compiled_programs(case, dtype, monkeypatch):
 
 
 def tile_access_bytes(ttgir):
-    """Of one thread, for each access to global memory that moves a tile of half precision."""
+    """Of one thread, for each access to a tile of half precision in global memory.
+
+    It leaves out a tile with fewer than 8 values for each of 128 threads: a narrow filter.
+    """
     layouts = dict(re.findall(r"(#\w+) = #ttg\.blocked<{sizePerThread = \[([\d, ]+)\]", ttgir))
-    access = r"(?:tt\.load|tt\.store|async_copy_global_to_local) .*?tensor<\d+x\d+x!tt\.ptr<f16>, "
-    found = re.findall(access + r"(#\w+)>", ttgir)
-    return [2 * max(map(int, layouts[layout].split(","))) for layout in found]
+    access = r"(?:tt\.load|tt\.store|async_copy_global_to_local) .*?"
+    found = re.findall(access + r"tensor<(\d+)x(\d+)x!tt\.ptr<f16>, (#\w+)>", ttgir)
+    return [
+        2 * max(map(int, layouts[layout].split(",")))
+        for rows, columns, layout in found
+        if int(rows) * int(columns) >= 8 * 128
+    ]
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -217,8 +229,8 @@ def test_largest_conv_tiles_fit_the_card(
     [(torch.float32, "ieee"), (torch.float32, "tf32"), (torch.float16, "tf32")],
 )
 def test_only_half_precision_and_tf32_are_approximate(dtype, precision, monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", precision)
-    programs = compiled_programs(OPS["conv"].cases[0], dtype, monkeypatch)
+    with conv_precision(precision):
+        programs = compiled_programs(OPS["conv"].cases[0], dtype, monkeypatch)
     for name, stages in programs:
         assert spilled_bytes(stages["cubin"], tmp_path / "kernel.cubin") == 0, name
         is_tf32 = name in GEMMS and (dtype, precision) == (torch.float32, "tf32")

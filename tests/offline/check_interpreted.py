@@ -26,8 +26,13 @@ from tests.ops.test_losses import check_singular_points
 from tests.ops.test_pooling import check_ties
 from tests.support import channels_last, error, kernels_run
 
-# cuDNN runs most of Winograd's cases, and their epilogue is norm_act's kernel.
-CASES = [case for case in emulation.op_cases(cuda=False) if "winograd" not in case.name]
+# cuDNN runs these convs, and their epilogue is norm_act's kernel. "wide-1x1" has its own test.
+LEFT_OUT = ["winograd", "dilated", "1x5", "strided", "7x7", "many", "groups", "wide"]
+CASES = [
+    case
+    for case in emulation.op_cases(cuda=False)
+    if not case.name.startswith(tuple(f"op/conv/{name}" for name in LEFT_OUT))
+]
 DTYPES = (torch.float32, torch.float16)
 
 

@@ -67,3 +67,24 @@ def test_a_conv_block_trains_without_an_op_of_pytorch(dtype):
         "weight_gradient_kernel",
         "sum_rows_kernel",
     ]
+
+
+@pytest.mark.parametrize(
+    ("batch", "channels", "trains", "expected"),
+    [
+        (32, 64, False, ["conv_kernel"]),
+        (1, 128, False, ["conv_kernel"]),
+        (32, 128, False, ["convolution", "forward_kernel"]),
+        (1, 256, False, ["convolution", "forward_kernel"]),
+        (1, 20, False, ["convolution", "forward_kernel"]),
+        (1, 64, True, ["convolution", "forward_kernel"]),
+    ],
+)
+def test_cudnn_keeps_wide_3x3_convs_and_those_in_training(batch, channels, trains, expected):
+    x, weight = (
+        torch.empty(shape, dtype=torch.float16, device=META, memory_format=torch.channels_last)
+        for shape in ((batch, channels, 40, 40), (channels, channels, 3, 3))
+    )
+    weight.requires_grad_(trains)
+    launches = warm_launches(lambda: agrikern.ops.conv_bn_act(x, weight, activation="silu"))
+    assert [launch.name for launch in launches] == expected

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,6 +161,17 @@ def check_bfloat16(draw):
 def test_bfloat16(data, level):
     with native.use_level(level):
         check_bfloat16(data.draw)
+
+
+@contextmanager
+def conv_precision(name):
+    """The user's setting for cuDNN's convs in fp32."""
+    before = torch.backends.cudnn.conv.fp32_precision
+    torch.backends.cudnn.conv.fp32_precision = name
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = before
 
 
 def check_tf32(device):

@@ -10,7 +10,7 @@ from agrikern.ops.dispatch import GPU_DTYPES, OPS
 from agrikern.parity.rule import Setting, check, float_tensors, full_precision
 from agrikern.program.replay import use_replay
 from agrikern.testing.catalog import select
-from tests.ops.test_conv import check_tf32
+from tests.ops.test_conv import check_tf32, conv_precision
 from tests.support import channels_last, error, kernels_run, randomized
 
 pytestmark = pytest.mark.gpu
@@ -70,11 +70,11 @@ def test_more_than_two_billion_elements():
             assert error(last, alone) < 1e-3
 
 
-def test_tf32_operands_are_rounded_to_nearest(monkeypatch):
+def test_tf32_operands_are_rounded_to_nearest():
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs TF32")
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
-    check_tf32("cuda")
+    with conv_precision("tf32"):
+        check_tf32("cuda")
 
 
 @pytest.mark.parametrize("mode", ["inference", "training"])
