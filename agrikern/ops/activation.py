@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-KINDS = ("none", "silu", "relu", "leaky_relu", "gelu")  # kernels know a kind by its position
+# Kernels know a kind by its position. Each but the first is a function of `torch.nn.functional`.
+KINDS = ("none", "silu", "relu", "leaky_relu", "gelu", "relu6", "hardsigmoid", "hardswish", "mish")
 CODES = {kind: code for code, kind in enumerate(KINDS)}
 
 
@@ -25,13 +26,9 @@ class Activation(NamedTuple):
         return CODES[self.kind]
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.kind == "silu":
-            return F.silu(x)
-        if self.kind == "relu":
-            return F.relu(x)
-        if self.kind == "gelu":
-            return F.gelu(x)
-        return F.leaky_relu(x, self.slope) if self.kind == "leaky_relu" else x
+        if self.kind == "leaky_relu":
+            return F.leaky_relu(x, self.slope)
+        return x if self.kind == "none" else getattr(F, self.kind)(x)
 
 
 IDENTITY = Activation()

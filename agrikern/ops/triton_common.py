@@ -18,6 +18,10 @@ SILU = tl.constexpr(KINDS.index("silu"))
 RELU = tl.constexpr(KINDS.index("relu"))
 LEAKY_RELU = tl.constexpr(KINDS.index("leaky_relu"))
 GELU = tl.constexpr(KINDS.index("gelu"))
+RELU6 = tl.constexpr(KINDS.index("relu6"))
+HARDSIGMOID = tl.constexpr(KINDS.index("hardsigmoid"))
+HARDSWISH = tl.constexpr(KINDS.index("hardswish"))
+MISH = tl.constexpr(KINDS.index("mish"))
 TANH_SILU = tl.constexpr(len(KINDS))
 
 
@@ -157,6 +161,18 @@ def logistic(u, ACT: tl.constexpr):
 
 
 @triton.jit
+def relu6(u):
+    return tl.where(u < 0, 0.0, tl.where(u > 6, 6.0, u))
+
+
+@triton.jit
+def tanh_of_softplus(u):
+    e = tl.exp(tl.minimum(u, 20.0))
+    n = e * (e + 2)
+    return n / (n + 2)
+
+
+@triton.jit
 def activate(u, slope, ACT: tl.constexpr):
     if ACT == SILU or ACT == TANH_SILU:  # noqa: SIM109 (Triton has no `in`)
         u = u * logistic(u, ACT)
@@ -166,6 +182,14 @@ def activate(u, slope, ACT: tl.constexpr):
         u = tl.where(u > 0, u, u * slope)
     elif ACT == GELU:
         u *= normal_cdf(u)
+    elif ACT == RELU6:
+        u = relu6(u)
+    elif ACT == HARDSIGMOID:
+        u = relu6(u + 3) * (1 / 6)
+    elif ACT == HARDSWISH:
+        u *= relu6(u + 3) * (1 / 6)
+    elif ACT == MISH:
+        u *= tanh_of_softplus(u)
     return u
 
 
@@ -180,6 +204,15 @@ def activation_gradient(u, g, slope, ACT: tl.constexpr):
         g = tl.where(u > 0, g, g * slope)
     elif ACT == GELU:
         g *= normal_cdf(u) + u * tl.exp(-0.5 * u * u) * 0.39894228
+    elif ACT == RELU6:
+        g = tl.where((u <= 0) | (u >= 6), 0.0, g)
+    elif ACT == HARDSIGMOID:
+        g = tl.where(tl.abs(u) < 3, g * (1 / 6), 0.0)
+    elif ACT == HARDSWISH:
+        g = tl.where(u <= -3, 0.0, tl.where(u < 3, g * (u * (1 / 3) + 0.5), g))
+    elif ACT == MISH:
+        t = tanh_of_softplus(u)
+        g *= t + u * tl.sigmoid(u) * (1 - t * t)
     return g
 
 

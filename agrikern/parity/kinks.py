@@ -40,6 +40,24 @@ def _hard_sigmoid(x: Tensor, *_: Any, **__: Any) -> Decision:
     return Decision(gap=(x.abs() - 3).abs(), other=torch.where(x.abs() < 3, x.detach(), x) / 6)
 
 
+def _hard_swish(x: Tensor, *_: Any, **__: Any) -> Decision:
+    outside = torch.where(x > 0, x, x.detach())
+    return Decision(
+        gap=(x.abs() - 3).abs(), other=torch.where(x.abs() < 3, outside, x * (x + 3) / 6)
+    )
+
+
+def _relu6(x: Tensor, *_: Any, **__: Any) -> Decision:
+    return _hard_tanh(x, min_val=0.0, max_val=6.0)
+
+
+def _hard_tanh(
+    x: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Decision:
+    gap = torch.minimum((x - min_val).abs(), (x - max_val).abs())
+    return Decision(gap=gap, other=torch.where((min_val < x) & (x < max_val), x.detach(), x))
+
+
 def _larger(x: Tensor, other: Tensor) -> Decision:
     return Decision(gap=(x - other).abs(), other=torch.minimum(x, other))
 
@@ -78,6 +96,9 @@ DECISIONS: dict[Callable[..., Any], Callable[..., Decision | None]] = {
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu), _relu),
     F.leaky_relu: _leaky_relu,
     F.hardsigmoid: _hard_sigmoid,
+    F.hardswish: _hard_swish,
+    F.relu6: _relu6,
+    F.hardtanh: _hard_tanh,
     Tensor.abs: _abs,
     Tensor.clamp: _clamp,
     torch.maximum: _larger,

@@ -1,14 +1,20 @@
 """Collects a program's nodes, and gives in-place writes their meaning."""
 
-from agrikern.program.traced import Query, Traced, View
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from agrikern.program.aliases import (
+    with_copies_before_writes,
+    with_visible_views,
+    without_unseen_writes,
+)
 from agrikern.program.ir import Node, Program, Refusal, Value, leaves, substitute
 from agrikern.program.nodes import Opaque, Split
+from agrikern.program.traced import Traced, View
 
 
 class Builder:
@@ -48,7 +54,7 @@ class Builder:
         """
         x = self.current(x)
         if x in self._shared:
-            self.add(in_place, block, count=0)
+            self.add(replace(in_place, pure=op), block, count=0)
             return x
         (self._overwritten[x],) = self.add(op, block)
         return self._overwritten[x]
@@ -69,25 +75,6 @@ class Builder:
             raise
 
     def finish(self, result: Any) -> Program:
-        result = self.current(result)
-        nodes = _with_visible_views(self.nodes, set(leaves(result)))
+        nodes, result = without_unseen_writes(self.nodes, self.inputs, self.current(result))
+        nodes = with_visible_views(with_copies_before_writes(nodes), set(leaves(result)))
         return Program(nodes, self.inputs, result, self.weights)
-
-
-def _with_visible_views(nodes: list[Node], results: set[Value]) -> list[Node]:
-    """A view becomes opaque if other code gets its input or its result, so that it stays one."""
-    visible = results | {x for n in nodes if isinstance(n.op, Opaque) for x in n.inputs}
-    sizes = {x for node in nodes if isinstance(node.op, Query) for x in node.outputs}
-    nodes = list(nodes)
-    while found := [
-        i
-        for i, node in enumerate(nodes)
-        if isinstance(node.op, Split | View)
-        and not visible.isdisjoint({*node.inputs, *node.outputs} - sizes)
-    ]:
-        for i in found:
-            view = nodes[i]
-            visible.update(view.inputs, view.outputs)
-            function = view.op.template if isinstance(view.op, View) else view.op.reference
-            nodes[i] = Node(Opaque(function, view.op.operands()), view.outputs, view.block)
-    return nodes

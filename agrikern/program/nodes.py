@@ -158,6 +158,7 @@ class Opaque:
     arguments: tuple[Any, ...]  # each a Value, or a list of them
     reason: str = ""  # why a module is not fused
     is_observed: bool = False  # by hooks, which a replay would skip
+    pure: Any = None  # for a write to its first argument: the op that gives what it would hold
 
     def operands(self) -> tuple[Any, ...]:
         return self.function, *leaves(self.arguments)

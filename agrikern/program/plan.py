@@ -1,6 +1,5 @@
 """Plans: a segment's nodes with every check and choice settled, for one signature of its inputs."""
 
-from agrikern.program.guard import is_scalar
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -14,6 +13,7 @@ from agrikern.ops import recompute
 from agrikern.ops.dispatch import Choice, current_log, record_choices
 from agrikern.ops.operation import Run
 from agrikern.ops.weight_cast import WeightCast
+from agrikern.program.guard import is_scalar
 from agrikern.program.ir import Node, Value, substitute
 from agrikern.program.nodes import PyTorchNode, is_fused
 from agrikern.program.weights import live_filter, weights_to_cast

@@ -1,6 +1,5 @@
 """A program as text, one node a line."""
 
-from agrikern.program.traced import Template, Traced
 import re
 from dataclasses import MISSING, fields
 from typing import Any
@@ -12,6 +11,7 @@ from agrikern.ops.conv.arguments import Filter, Source
 from agrikern.ops.norm import Norm
 from agrikern.program.ir import Program, Value
 from agrikern.program.nodes import Call, InFloat32, Opaque
+from agrikern.program.traced import Template, Traced
 
 UNSHOWN = ("add", "offers_recipe", "has_constant_scales", "can_replay")
 

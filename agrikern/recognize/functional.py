@@ -53,7 +53,9 @@ def _conv2d(
 ) -> Conv | None:
     if not _are_weights(weight, bias):
         return None
-    return Conv([Source(input)], Filter(weight), bias, Geometry.of(stride, padding, dilation, groups))
+    return Conv(
+        [Source(input)], Filter(weight), bias, Geometry.of(stride, padding, dilation, groups)
+    )
 
 
 def _interpolate(

@@ -40,9 +40,9 @@ _OTHER_FRESH = _named(
 FRESH = POINTWISE | _OTHER_FRESH
 # Their results may share memory with an argument, or are tuples.
 VIEWS = _named(
-    "view view_as reshape reshape_as flatten unflatten permute transpose swapaxes movedim t squeeze "
-    "unsqueeze expand expand_as narrow getitem __getitem__ chunk split unbind contiguous detach to "
-    "type_as float half double bfloat16 long einsum meshgrid max min"
+    "view view_as reshape reshape_as flatten unflatten permute transpose swapaxes movedim t "
+    "squeeze unsqueeze expand expand_as narrow getitem __getitem__ chunk split unbind contiguous "
+    "detach to type_as float half double bfloat16 long einsum meshgrid max min"
 ) | {Tensor.type}
 RANDOM = _named("dropout dropout2d")
 

@@ -1,8 +1,5 @@
 """Builds one flat program from a module, with the nodes of its children in their places."""
 
-from agrikern.program.ir import leaves
-from agrikern.program.passes.activations import name_activations
-from agrikern.program.traced import Traced
 from collections.abc import Callable
 from dataclasses import replace
 from types import FunctionType, MethodType
@@ -11,9 +8,11 @@ from typing import Any
 from agrikern.ops.conv import Conv
 from agrikern.ops.norm_act import NormAct
 from agrikern.program.guard import ABSENT
-from agrikern.program.ir import Node, Refusal, Segment, Value
+from agrikern.program.ir import Node, Refusal, Segment, Value, leaves
 from agrikern.program.nodes import Concat, Opaque, is_fused
+from agrikern.program.passes.activations import name_activations
 from agrikern.program.passes.epilogues import fuse_epilogues
+from agrikern.program.traced import Traced
 from agrikern.recognize import stock
 from agrikern.recognize.modules import FLAG, Method, is_sealed, is_torch_class, unwrapped
 from agrikern.recognize.proposal import Proven

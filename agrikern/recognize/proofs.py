@@ -1,6 +1,5 @@
 """This process's table of proofs. Blocks share one if their forward reads the same from both."""
 
-from agrikern.recognize.modules import is_torch_class
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from agrikern.program.guard import Guard
 from agrikern.program.ir import Refusal
 from agrikern.recognize import wiring
 from agrikern.recognize.matchers import MATCHERS, gates
-from agrikern.recognize.modules import Method, is_sealed
+from agrikern.recognize.modules import Method, is_sealed, is_torch_class
 from agrikern.recognize.probe import prove
 from agrikern.recognize.proposal import Proposal, Proven
 from agrikern.recognize.reads import Key, Reads, State
@@ -36,7 +35,11 @@ def recognize(block: nn.Module, method: Method, arity: int | None, guard: Guard)
 
     def by_tracing(reads: Reads) -> Proven:
         record = trace(block, method, arity, reads)
-        return Proven(wiring.kind_of(record, block), partial(wiring.emit, record), only_wires=record.only_wires)
+        return Proven(
+            wiring.kind_of(record, block),
+            partial(wiring.emit, record),
+            only_wires=record.only_wires,
+        )
 
     traced = _look_up(("trace", arity), block, method, guard, by_tracing)
     only_wires = isinstance(traced, Proven) and traced.only_wires

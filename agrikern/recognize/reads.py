@@ -108,7 +108,7 @@ class State:
         if cls is partial:
             return cls, self.visit((value.func, value.args, value.keywords), label)
         value = unwrapped(value)
-        if not isinstance(value, nn.Module) and is_pure(value):
+        if not isinstance(value, nn.Module) and (is_pure(value) or _is_stock_method(value)):
             return value
         if id(value) in self._seen:
             return "seen", self._seen[id(value)]
@@ -235,7 +235,9 @@ class State:
             for name in ("_parameters", "_buffers"):
                 self.guard.members(members[name].keys(), label)
             children = tuple([(name, self.visit(x, name)) for name, x in module._modules.items()])
-        all_names = ((runs or self.reads.stock_code) and is_stock) or isinstance(module, nn.ParameterList | nn.ParameterDict)
+        all_names = ((runs or self.reads.stock_code) and is_stock) or isinstance(
+            module, nn.ParameterList | nn.ParameterDict
+        )
         tensors = [*module._parameters, *module._buffers] if runs else []
         held = [
             self._stored(members["_parameters" if n in module._parameters else "_buffers"], n)
@@ -248,6 +250,10 @@ class State:
             tuple(held),
             self._attributes(module, members, all_names),
         )
+
+
+def _is_stock_method(value: Any) -> bool:
+    return isinstance(value, FunctionType) and str(value.__module__).startswith("torch.nn.modules.")
 
 
 def _class_names(cls: type) -> list[str]:

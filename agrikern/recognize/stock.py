@@ -14,6 +14,8 @@ from agrikern.program.nodes import Call
 from agrikern.recognize.modules import BOOKKEEPING, Method
 from agrikern.recognize.scope import Scope
 
+GIVEN_A_LIST = "it is given a list"
+
 
 def has_nodes(module: nn.Module, method: Method) -> bool:
     cls = type(module)
@@ -32,7 +34,7 @@ def emit(scope: Scope, x: Any) -> Any:
     if type(module) is nn.Identity:
         return x
     if not isinstance(x, Value):
-        raise Refusal("it is given a list")
+        raise Refusal(GIVEN_A_LIST)
     return _LEAVES[type(module)](scope, x)
 
 

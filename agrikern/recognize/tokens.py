@@ -38,7 +38,9 @@ def _unpacked_count(frame: FrameType) -> int | None:
 
 def _recorded(function: Callable[..., Any], is_reflected: bool = False) -> Any:
     def method(self: "Token", *others: Any) -> Any:
-        return self.recorder.apply(function, *((*others, self) if is_reflected else (self, *others)))
+        return self.recorder.apply(
+            function, *((*others, self) if is_reflected else (self, *others))
+        )
 
     return method
 
@@ -51,7 +53,7 @@ def _refused(what: str) -> Any:
 
 
 class Token(Tensor):
-    """Stands for a tensor, a size or a tuple of those. PyTorch's parser takes it for any of them."""
+    """Stands for a tensor, a size or a tuple of those. PyTorch takes it for any of them."""
 
     recorder: Recorder
     is_size = False

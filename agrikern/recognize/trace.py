@@ -26,7 +26,13 @@ from agrikern.recognize.reads import Reads
 from agrikern.recognize.tokens import Attribute, Token, device_of, dtype_of, shape_of
 
 _SIZES = (shape_of, Tensor.size, Tensor.dim, Tensor.numel)
-_GETTERS = {"shape": shape_of, "ndim": Tensor.dim, "dtype": dtype_of, "device": device_of}
+_GETTERS: dict[str, Function] = {
+    "shape": shape_of,
+    "ndim": Tensor.dim,
+    "dtype": dtype_of,
+    "device": device_of,
+    "data": Tensor.detach,
+}
 _KNOWN = {
     *functions.FRESH,
     *functions.VIEWS,
@@ -102,9 +108,9 @@ class _Recorder(TorchFunctionMode):
     def number(self, value: Any) -> Any:
         if _is_map(value):
             return self.numbers[id(value)]
-        if type(value) in (list, tuple):
-            return type(value)(map(self.number, value))
-        self.refuse(f"its forward passes on a {type(value).__name__} of its own")
+        if type(value) not in (list, tuple):
+            self.refuse(f"its forward passes on a {type(value).__name__} of its own")
+        return type(value)(map(self.number, value))
 
     def record(self, op: str, inputs: Any, detail: Any = None, count: int = 1) -> list[Token]:
         numbers = self.number(inputs)
@@ -150,7 +156,9 @@ class _Recorder(TorchFunctionMode):
         if function in functions.IN_PLACE or kwargs.get("inplace"):
             self._add("function", template, operands, [])
             return args[0]
-        return self._add("function", template, operands, [self.token()])[0]
+        (result,) = self._add("function", template, operands, [self.token()])
+        is_grid = function is torch.meshgrid and len(operands) > 1
+        return tuple(self.unpack(result, len(operands))) if is_grid else result
 
     def unpack(self, token: Token, count: int) -> list[Token]:
         template, operands = Template.of(unpack, (token, count), {}, self._is_operand)

@@ -1,7 +1,5 @@
 """Turns a trace into nodes, and names the kind of block that it shows."""
 
-from agrikern.program.traced import Check, Query
-from agrikern.recognize.functional import Emitter
 from typing import Any
 
 import torch
@@ -10,6 +8,8 @@ from torch import Tensor, nn
 from agrikern.ops.conv.arguments import Source
 from agrikern.program.ir import Refusal, Value, leaves
 from agrikern.program.nodes import Add, Concat, Opaque, Split
+from agrikern.program.traced import Check, Query
+from agrikern.recognize.functional import Emitter
 from agrikern.recognize.modules import has_layer_loop
 from agrikern.recognize.scope import Scope
 from agrikern.recognize.trace import Event, Trace

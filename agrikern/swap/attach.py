@@ -1,6 +1,5 @@
 """`accelerate` and `restore`."""
 
-from agrikern.swap.sequential import Sequential, switch_on_sequentials
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ from agrikern.recognize.modules import (
 from agrikern.recognize.proofs import likely_arities, recognize
 from agrikern.recognize.purity import is_library
 from agrikern.swap.hosts.ultralytics import is_facade, set_training_callback
+from agrikern.swap.sequential import Sequential, switch_on_sequentials
 from agrikern.swap.wrapper import wrap
 
 M = TypeVar("M", bound=nn.Module)
@@ -40,7 +40,8 @@ def network_of(model: Any) -> nn.Module:
 def _methods(block: nn.Module) -> Iterator[tuple[type, str]]:
     """Its classes' own forwards. The hosts' `fuse()` switches an instance from one to another."""
     loops = [name for name in LOOP_METHODS if hasattr(block, name)] if has_layer_loop(block) else []
-    if unwrapped(type(block).forward) is nn.Sequential.forward and not loops:
+    is_sequential = isinstance(block, nn.Sequential) and not loops
+    if is_sequential and unwrapped(type(block).forward) is nn.Sequential.forward:
         yield from [] if is_torch_class(type(block)) else [(type(block), "forward")]
         return
     for cls in type(block).__mro__:

@@ -15,6 +15,7 @@ from agrikern.program.ir import Refusal
 from agrikern.program.printing import as_text
 from agrikern.recognize.modules import CACHE, FLAG, is_torch_class, joined
 from agrikern.recognize.proofs import likely_arities
+from agrikern.recognize.stock import GIVEN_A_LIST
 from agrikern.runtime.backend import current_backend, use_backend
 from agrikern.runtime.copies import deep_copy
 from agrikern.swap.attach import check_model, entry_method, network_of
@@ -131,7 +132,7 @@ def _program_of(block: nn.Module, is_entered: bool) -> Compiled:
         kind = CallKind(method, type(block), arity, block.training, block.training, None, False)
         compiled = compile_block(block, kind)
         first = first or compiled
-        if compiled.is_recognised:
+        if compiled.is_recognised and GIVEN_A_LIST not in compiled.refusals.values():
             if not getattr(block, FLAG, False):
                 raise Refusal("accelerate() has not switched it on")
             return compiled

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from agrikern.program import replay
 from agrikern.program.plan import Context, plans_in_use
-from agrikern.recognize.modules import CACHE, Method
+from agrikern.recognize.modules import CACHE, FLAG, Method
 from agrikern.runtime import cuda_graphs, internals, native
 from agrikern.runtime.backend import autocast_dtype, current_backend, is_plain, is_tracing
 from agrikern.runtime.maps import is_channels_last
 from agrikern.swap.compiled import CallKind, Compiled, compile_block
+from agrikern.swap.sequential import switch_on_sequentials
 
 DECLINED: Any = object()  # the module's own forward must run
 # A module whose guard fails this often within so few calls of each other is left to its own
@@ -58,6 +59,8 @@ class Programs:
             self.calls = 0
             self.compiled = {}
         compiled = self.compiled[key] = compile_block(block, CallKind(*key))
+        if not compiled.is_recognised:
+            switch_on_sequentials(block, flag=getattr(block, FLAG, True))
         return compiled, compiled.guard.tensors(block)
 
 

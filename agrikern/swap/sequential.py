@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from agrikern.recognize.modules import FLAG
-from agrikern.swap.wrapper import wrap
 
 
 class Sequential(nn.Sequential):
@@ -22,16 +21,13 @@ class Sequential(nn.Sequential):
         return twin
 
 
-wrap(Sequential, "forward")
-
-
-def switch_on_sequentials(block: nn.Module) -> None:
+def switch_on_sequentials(block: nn.Module, flag: Any = True) -> None:
     """For a block whose own code calls its children: the outermost Sequentials with convs."""
     if type(block) is nn.Sequential:
         if any(isinstance(part, nn.Conv2d) for part in block.modules()):
             block.__class__ = Sequential
-            vars(block).setdefault(FLAG, True)
+            vars(block).setdefault(FLAG, flag)
     elif not isinstance(block, Sequential):
         for child in block.children():
             if type(child) in (nn.Sequential, nn.ModuleList, nn.ModuleDict):
-                switch_on_sequentials(child)
+                switch_on_sequentials(child, flag)

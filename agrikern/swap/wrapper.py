@@ -13,6 +13,7 @@ from torch import nn
 
 from agrikern.recognize.modules import FLAG, unwrapped
 from agrikern.swap.region import DECLINED, Programs, enter
+from agrikern.swap.sequential import Sequential
 
 
 def wrap(cls: type, name: str) -> None:
@@ -58,3 +59,6 @@ def _are_defaults(plain: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return len(given) == len(args) + len(kwargs) and all(
         name in defaults and value is defaults[name] for name, value in given.items()
     )
+
+
+wrap(Sequential, "forward")

@@ -80,6 +80,47 @@ struct Gelu {
   }
 };
 
+// ReLU6 and the hard sigmoid, or with `times_input` hard swish: a ramp from `low` to `low` + 6.
+struct Ramp {
+  float low, slope;
+  bool times_input;
+  template <class V>
+  AGRIKERN_INLINE V ramp(V u) const {
+    return each([](Vec v) AGRIKERN_LAMBDA { return clamp(v, 0.f, 6.f); }, u - low) * slope;
+  }
+  template <class V>
+  AGRIKERN_INLINE V operator()(V u) const {
+    return times_input ? u * ramp(u) : ramp(u);
+  }
+  template <class V>
+  AGRIKERN_INLINE V backward(V u, V g) const {
+    const auto on_ramp = [](Vec u, Vec g, Vec low) AGRIKERN_LAMBDA {
+      return (u <= low) | (u >= low + 6.f) ? Vec{} : g;
+    };
+    const V rising = each(on_ramp, u, g * slope, low);
+    return times_input ? g * ramp(u) + u * rising : rising;
+  }
+};
+
+// u · tanh(softplus(u))
+struct Mish {
+  template <class V>
+  static AGRIKERN_INLINE V gate(V u) {
+    const V e = exp2(each([](Vec v) AGRIKERN_LAMBDA { return clamp(v, -90.f, 20.f); }, u) * kLog2E);
+    const V n = e * (e + 2.f);
+    return n / (n + 2.f);
+  }
+  template <class V>
+  AGRIKERN_INLINE V operator()(V u) const {
+    return u * gate(u);
+  }
+  template <class V>
+  AGRIKERN_INLINE V backward(V u, V g) const {
+    const V t = gate(u);
+    return g * (t + u * sigmoid(u) * (1.f - t * t));
+  }
+};
+
 // Calls body(activation). `kind` is a position in ops.activation.KINDS.
 template <class Body>
 void with_activation(int kind, float slope, Body&& body) {
@@ -88,7 +129,11 @@ void with_activation(int kind, float slope, Body&& body) {
     case 1: return body(Silu{});
     case 2: return body(Relu{});
     case 3: return body(LeakyRelu{slope});
-    default: return body(Gelu{});
+    case 4: return body(Gelu{});
+    case 5: return body(Ramp{0.f, 1.f, false});
+    case 6: return body(Ramp{-3.f, 1.f / 6, false});
+    case 7: return body(Ramp{-3.f, 1.f / 6, true});
+    default: return body(Mish{});
   }
 }
 

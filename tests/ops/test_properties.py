@@ -1,5 +1,6 @@
 """Every op on drawn shapes, strides, dtypes and options, with NaN around inputs and outputs."""
 
+from agrikern.ops.activation import KINDS
 import importlib
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ from tests.support import channels_last, kernels_run
 GUARD = 64  # elements on each side of an output
 WIDTHS = (1, 7, 15, 17)
 widths = st.sampled_from([*WIDTHS, 3, 16, 24, 33, 64, 70])
-activations = st.sampled_from([None, "silu", "relu", "gelu", ops.Activation("leaky_relu", 0.2)])
+activations = st.sampled_from([*KINDS, None, ops.Activation("leaky_relu", 0.2)])
 flags, strides = st.booleans(), st.integers(1, 2)
 
 

@@ -39,6 +39,21 @@ EXPRESSIONS = (
     "self.mix(torch.cat(({p}, self.pool({p})), dim=1))",
     "torch.cat([{p}.chunk(2, 1)[1], {q}.chunk(2, 1)[0]], 1)",
     "self.up(self.down({p}))",
+    "{p} * torch.sigmoid({p})",
+    "{p} * F.relu6({p} + 3) / 6",
+    "F.hardswish({p}, inplace=True)",
+    "F.dropout2d({p}, 0.2, self.training)",
+    "F.conv2d({p}, self.conv.weight, padding=1)",
+    "F.conv2d({p}, self.conv.weight * 2, padding=1)",
+    "F.interpolate({p}[:, :, ::2], size={q}.shape[2:])",
+    "{p}[:, :WIDTH]",
+    "{p}.flatten(2).view_as({q})",
+    "{p}.to({q}.dtype)",
+    "{p} - {q}.mean((2, 3), keepdim=True)",
+    "{p} + torch.arange({q}.size(3), device={q}.device) / {p}.shape[2]",
+    "{p} * {q}.max(1, keepdim=True)[0].tanh()",
+    "shuffled({p})",
+    "attended({p}, {q})",
 )
 CONDITIONS = (
     "self.flag",
@@ -59,6 +74,9 @@ CONDITIONS = (
 EFFECTS = (
     "{p} += {q}",
     "{p}.mul_(0.5)",
+    "{p}[:, :4].mul_(0.5)",
+    "{p}[:, :4] = {q}[:, 4:]",
+    "{p} *= self.gain",
     "self.seen = {p}.detach().clone()",
     "self.count += 1",
     "LOG.append(len(LOG))",
@@ -76,7 +94,7 @@ class Base(nn.Module):
         self.act = nn.SiLU()
         self.relu_ = nn.LeakyReLU(0.1, inplace=True)
         self.skip = nn.Identity()
-        self.drop = nn.Dropout(0.0)
+        self.drop = nn.Dropout2d(0.0)  # a mask of single values would depend on the layout
         self.pool = nn.MaxPool2d(3, 1, 1)
         self.down = nn.MaxPool2d(2)
         self.up = nn.Upsample(scale_factor=2)
@@ -93,6 +111,17 @@ class Base(nn.Module):
         self.config = getattr(self, "config", types.SimpleNamespace())
         self.config.on = flag
         self.drop.p = 0.25 * flag
+
+
+def shuffled(x):
+    batch, channels, height, width = x.shape
+    x = x.view(batch, 2, channels // 2, height, width).transpose(1, 2).contiguous()
+    return x.view(batch, -1, height, width)
+
+
+def attended(x, y):
+    weights = (x.flatten(2).transpose(1, 2)[..., :4] @ y.flatten(2)[:, :4] * 0.1).softmax(dim=-1)
+    return (y.flatten(2) @ weights.transpose(-2, -1)).reshape(x.shape)
 
 
 def draw_source(rng):
@@ -116,6 +145,7 @@ def history(source, switch, seed):
     flag = True
     world = {"torch": torch, "F": nn.functional, "np": np, "random": random, "LOG": []}
     world |= {"SETTINGS": types.SimpleNamespace(), "LISTED": [None], "closed": lambda: flag}
+    world |= {"WIDTH": WIDTH, "shuffled": shuffled, "attended": attended}
     exec(source, world)
     cls = type("Drawn", (Base,), {"forward": world["forward"]})
     blocks = randomized(nn.Sequential(cls(True), cls(False)))
@@ -145,13 +175,15 @@ def history(source, switch, seed):
             leaves = [leaf, *blocks.parameters()]
             try:
                 grads = torch.autograd.grad(y.sin().sum(), leaves, materialize_grads=True)
-            except RuntimeError:  # autograd refuses some in-place writes
+            except RuntimeError as failure:
+                if "modified by an inplace operation" not in str(failure):
+                    raise
                 return seen
             seen.append(torch.cat([grad.flatten() for grad in grads]))
     return seen
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 25))
+@pytest.mark.parametrize("first_seed", range(0, 300, 25))
 def test_random_blocks(first_seed):
     fused = 0
     for seed in range(first_seed, first_seed + 25):

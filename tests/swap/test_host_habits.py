@@ -207,4 +207,4 @@ def test_run_accelerates_a_script_and_reports_once(tmp_path):
     printed = run_python("-c", code, "run", script, "--help", "-x", "1", PYTHONPATH=".")
     assert printed.count("22 __main__ ['--help', '-x', '1']") == 2
     assert printed.count("agrikern:") == 1
-    assert "Stranger: its forward uses" in printed
+    assert "Stranger: its forward needs a size" in printed

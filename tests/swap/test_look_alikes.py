@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import random
 
 import pytest
@@ -38,6 +39,13 @@ def counts_its_calls(self, x):
     return self.a(x) if self.calls < 100 else self.b(x)
 
 
+def catches_errors(self, x):
+    try:
+        return self.a(x) * len(x)
+    except Exception:
+        return x
+
+
 def drops_a_result(self, x):
     self.b(x)
     return self.a(x)
@@ -51,12 +59,15 @@ def splits_what_it_reads_again(self, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: self.a(x) if x.shape[2] > 100 else self.b(x), "uses torch.Tensor.shape"),
-        (lambda self, x: self.a(x) if x.sum() > 0 else self.b(x), "uses torch.Tensor.sum"),
-        (lambda self, x: x + 1.0001 * self.a(x), "uses torch.Tensor.mul"),
-        (lambda self, x: torch.add(x, self.a(x), alpha=2), "uses torch.add"),
-        (lambda self, x: torch.cat([self.a(x), x], 2), "uses torch.cat"),
-        (lambda self, x: self.a(x) + 1, "uses a int"),
+        (lambda self, x: self.a(x) if x.shape[2] > 100 else self.b(x), "branches on the size"),
+        (lambda self, x: self.a(x) if x.sum() > 0 else self.b(x), "branches on the size or the"),
+        (lambda self, x: self.a(x) if x.dtype == torch.float32 else x, "depends on a dtype"),
+        (lambda self, x: self.a(x) if x.dtype is torch.float32 else x, "depends on a dtype"),
+        (lambda self, x: self.a(x) if x.device.type == "cpu" else x, "depends on a dtype"),
+        (lambda self, x: self.a(x) if isinstance(x.size(2), int) else x, "calls isinstance"),
+        (lambda self, x: self.a(x) / math.sqrt(x.shape[1]), "needs a size"),
+        (lambda self, x: self.a(x).as_strided((4,), (1,)), "uses torch.Tensor.as_strided"),
+        (catches_errors, "needs a size"),
         (lambda self, x: self.a(x) if random.random() < 2 else x, "calls random.random"),
         (keeps_a_feature, "changes `FEATURES`"),
         (counts_its_calls, "changes `calls`"),
@@ -74,6 +85,10 @@ def test_wiring_look_alikes(forward, reason):
 @pytest.mark.parametrize(
     "forward",
     [
+        lambda self, x: x + 1.0001 * self.a(x),
+        lambda self, x: torch.add(x, self.a(x), alpha=2),
+        lambda self, x: torch.cat([self.a(x), x], 2),
+        lambda self, x: self.a(x) + 1,
         lambda self, x: x + self.a(self.relu(x)),
         lambda self, x: torch.cat([x, self.a(self.relu(x))], 1),
         lambda self, x: self.relu(self.a(x) + x),

@@ -111,23 +111,23 @@ class OtherwiseWhenLarge(pasted.ForkCBAM):
 
 
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    "make",
     [
-        (lambda: pasted.ForkCBAM(C, act=nn.ReLU6()), "no known variant"),
-        (lambda: pasted.ForkCBAM(C, act=nn.SiLU()), "uses silu"),
-        (lambda: OtherwiseWhenLarge(C), "depends on the size"),
-        (lambda: pasted.ChannelHalf(C, 4, nn.ReLU(), pasted.global_amax), "no known variant"),
-        (lambda: pasted.CrissCross(C, masked=False), "no known variant"),
-        (lambda: pasted.Fusion(2, "clamped"), "uses clamp"),
-        (lambda: pasted.Switchable(C, C, rate=2), "no known variant"),
-        (lambda: studies.NormAttention(C, detached=False), "gradient of bn2.weight differs"),
-        (lambda: studies.Energy(lost=0), "no known variant"),
-        (lambda: studies.Hor(C, nn.GELU("tanh")), "no known variant"),
-        (lambda: studies.Codebook(C, power=4), "no known variant"),
+        lambda: pasted.ForkCBAM(C, act=nn.ReLU6()),
+        lambda: pasted.ForkCBAM(C, act=nn.SiLU()),
+        lambda: OtherwiseWhenLarge(C),
+        lambda: pasted.ChannelHalf(C, 4, nn.ReLU(), pasted.global_amax),
+        lambda: pasted.CrissCross(C, masked=False),
+        lambda: pasted.Fusion(2, "clamped"),
+        lambda: pasted.Switchable(C, C, rate=2),
+        lambda: studies.NormAttention(C, detached=False),
+        lambda: studies.Energy(lost=0),
+        lambda: studies.Hor(C, nn.GELU("tanh")),
+        lambda: studies.Codebook(C, power=4),
     ],
 )
-def test_look_alike_is_left_alone(make, reason):
-    assert reason in agrikern.explain(agrikern.accelerate(make())).skipped[""]
+def test_look_alike_is_not_taken_for_a_known_block(make):
+    assert agrikern.explain(agrikern.accelerate(make())).accelerated.get("") in (None, "inlined")
 
 
 def test_mask_built_with_cuda_is_recognised_without_a_gpu():

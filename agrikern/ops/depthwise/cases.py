@@ -49,6 +49,7 @@ CASES = [
     case("7x7-bias", (2, 12, 3, 11), 7, Activation("leaky_relu", 0.1), norm=False),
     case("7x7-stride-2", (3, 10, 11, 4), 7, stride=2),
     case("3x3-gelu-two-slabs", (1, 72, 2, 19), 3, "gelu", residual=True),
+    *(case(kind, (1, 12, 5, 6), 3, kind) for kind in ("relu6", "hardsigmoid", "hardswish", "mish")),
     Case("gated", lambda: Call(_gated, weight=(20, 1, 7, 7), bias=(20,)), [(2, 20, 6, 9)] * 2),
     *(
         case(f"ghost-{level}", (4, c // 2, side, side), keep_input=True, timed=True)

@@ -30,6 +30,7 @@ CASES = [
     case("relu-17", (3, 17, 5, 11), "relu"),
     case("leaky-relu-7", (2, 7, 13, 3), Activation("leaky_relu", 0.1)),
     case("gelu-40", (2, 40, 5, 6), "gelu"),
+    *(case(kind, (2, 19, 5, 6), kind) for kind in ("relu6", "hardsigmoid", "hardswish", "mish")),
     case("linear-80", (2, 80, 6, 5), None),
     case("no-affine", (2, 15, 4, 9), affine=False),
     case("no-running-statistics", (2, 24, 4, 5), track_running_stats=False),

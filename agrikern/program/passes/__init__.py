@@ -1,26 +1,26 @@
 """Passes turn a segment into an equal one with fewer, larger nodes. Each has a file of its own."""
 
-from agrikern.program.passes.activations import name_activations
-from agrikern.program.passes.attention import fuse_attention
-from agrikern.program.passes.reshapes import free_layouts
-from agrikern.program.passes.static import mark_static
-from agrikern.program.passes.unread import remove_unread
-from agrikern.program.passes.layouts import held_contiguous
 from dataclasses import dataclass
 
-from agrikern.program.ir import Node, Program, Segment, Value, leaves
+from agrikern.program.ir import Node, Program, Segment, leaves
+from agrikern.program.ir import Value as Value
 from agrikern.program.nodes import Opaque
+from agrikern.program.passes.activations import name_activations
+from agrikern.program.passes.attention import fuse_attention
 from agrikern.program.passes.branches import fold_norms_and_branches
 from agrikern.program.passes.constants import Constants, fold_constants, pack_constants
 from agrikern.program.passes.epilogues import fuse_epilogues
 from agrikern.program.passes.gates import fuse_gates
 from agrikern.program.passes.ghost import fuse_ghost_convs, pack_taps
-from agrikern.program.passes.layouts import convert_layouts
+from agrikern.program.passes.layouts import convert_layouts, held_contiguous
 from agrikern.program.passes.pyramids import fuse_pyramids
 from agrikern.program.passes.recompute import recompute_maps
+from agrikern.program.passes.reshapes import free_layouts
 from agrikern.program.passes.residuals import fuse_residuals
 from agrikern.program.passes.siblings import merge_siblings
 from agrikern.program.passes.sources import read_sources_in_place
+from agrikern.program.passes.static import mark_static
+from agrikern.program.passes.unread import remove_unread
 
 
 @dataclass(frozen=True)

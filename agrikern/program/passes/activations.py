@@ -11,9 +11,10 @@ from agrikern.program.ir import Node, Segment, Value
 from agrikern.program.nodes import Add
 from agrikern.program.traced import Traced
 
-PARTS = frozenset(
-    "add sub mul div truediv neg exp sigmoid tanh softplus erf clamp clip clamp_min hardtanh".split()  # noqa: SIM905
-)
+PARTS = {
+    *("add", "sub", "mul", "div", "truediv", "neg", "exp", "sigmoid", "tanh", "softplus", "erf"),
+    *("clamp", "clip", "clamp_min", "hardtanh"),
+}
 TOLERANCE = 1e-7  # PyTorch's own hard sigmoid has 1/6 in fp32
 
 
@@ -52,7 +53,8 @@ def name_activations(segment: Segment) -> Segment:
         formula = [*parts, node]
         inside = set(map(id, formula))
         is_private = all(id(reader) in inside for part in parts for reader in readers[part.output])
-        activation = parts and is_private and not x.is_weight and _activation_of(x, formula)
+        is_new = parts or type(node.op) is Traced
+        activation = is_new and is_private and not x.is_weight and _activation_of(x, formula)
         if activation:
             named = Node(NormAct(x, activation=activation), node.outputs, node.block)
             nodes = [*(other for other in nodes if id(other) not in inside), named]

@@ -47,7 +47,10 @@ def fuse_attention(segment: Segment) -> Segment:
         if not isinstance(op, Traced) or op.template.name not in names:
             return ()
         args, kwargs = op.call
-        return (*args, *(x for name, x in kwargs.items() if name != "_stacklevel" and x is not None))
+        return (
+            *args,
+            *(x for name, x in kwargs.items() if name != "_stacklevel" and x is not None),
+        )
 
     def fused(weights: Any, v: Any, is_transposed: bool) -> Traced | None:
         scores, *options = arguments(weights, "softmax") or (None,)

@@ -1,6 +1,5 @@
 """For `freeze`: weights become constants, which are computed with, cast and packed once."""
 
-from agrikern.program.traced import Traced
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from agrikern.ops.decode import DecodeBoxes
 from agrikern.ops.norm import Norm
 from agrikern.program.ir import Segment, Value, substitute
 from agrikern.program.nodes import InFloat32
+from agrikern.program.traced import Traced
 from agrikern.runtime.maps import widened
 
 

@@ -1,16 +1,15 @@
 """Maps stay channels-last between nodes, and other code sees them as the plain model holds them."""
 
-from agrikern.ops.conv import Conv
-from agrikern.program.ir import Program
-from agrikern.program.traced import Query, View
 from typing import Any
 
-from agrikern.program.ir import Node, Segment, Value, substitute
+from agrikern.ops.conv import Conv
+from agrikern.program.ir import Node, Program, Segment, Value, substitute
 from agrikern.program.nodes import ToChannelsLast, ToContiguous, is_fused
+from agrikern.program.traced import Query, View
 
 
 def held_contiguous(program: Program, channels_last: bool, weights_last: bool) -> set[Value]:
-    """The values that the plain model may hold in NCHW, given the layout of its input and weights."""
+    """The values that the plain model may hold in NCHW."""
     contiguous: set[Value] = set()
     for node in program.nodes:
         is_reshaped = isinstance(node.op, View) or not contiguous.isdisjoint(node.inputs)
@@ -21,7 +20,7 @@ def held_contiguous(program: Program, channels_last: bool, weights_last: bool) -
 
 
 def convert_layouts(segment: Segment, exposed: set[Value], contiguous: set[Value]) -> Segment:
-    """`exposed` are the values that other code gives or gets, and `contiguous` those it gets in NCHW.
+    """`exposed` are the values that other code gives or gets, and `contiguous` those in NCHW.
 
     Every reader of such a value reads the very tensor that the other code sees, so that its
     gradient is whole.

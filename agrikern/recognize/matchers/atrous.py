@@ -13,7 +13,6 @@ from agrikern.program.nodes import PyTorchNode
 from agrikern.recognize.matchers.parts import is_pointwise, loose_parameters, modules_of, one_map
 from agrikern.recognize.proposal import Proposal, Proven, Seen
 from agrikern.recognize.scope import Scope
-from agrikern.recognize.stock import FUSED_ACTIVATIONS
 
 OPERATIONS = """
     _adaptive_avg_pool2d add as_strided avg_pool2d convolution div empty gelu leaky_relu mean mul
@@ -68,7 +67,7 @@ def match(block: nn.Module, arity: int | None) -> Iterator[Proposal]:
     is_shaped = len(convs) == 3 and len(differences) == 1 and len(buffers) == 2
     if not is_shaped or not all(is_pointwise(c) and c.bias is not None for c in convs.values()):
         return
-    tail = [*norms, *modules_of(block, *FUSED_ACTIVATIONS)]
+    tail = [*norms, *modules_of(block, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.GELU)]
 
     def variants(_: Seen) -> Iterator[Proven]:
         for names, (gamma, beta) in product(permutations(convs), permutations(buffers)):

@@ -3,7 +3,10 @@
 
 #include "common.cuh"
 
-enum Activation { kNone, kSilu, kRelu, kLeakyRelu, kGelu };  // ops.activation.KINDS
+// ops.activation.KINDS
+enum Activation { kNone, kSilu, kRelu, kLeakyRelu, kGelu, kRelu6, kHardsigmoid, kHardswish, kMish };
+
+__device__ inline float relu6(float u) { return u < 0.f ? 0.f : u > 6.f ? 6.f : u; }
 
 template <int Kind>
 __device__ float activate(float u, float slope) {
@@ -11,6 +14,14 @@ __device__ float activate(float u, float slope) {
   if (Kind == kRelu) return u < 0.f ? 0.f : u;
   if (Kind == kLeakyRelu) return u < 0.f ? u * slope : u;
   if (Kind == kGelu) return 0.5f * u * (1.f + erff(u * 0.70710678f));
+  if (Kind == kRelu6) return relu6(u);
+  if (Kind == kHardsigmoid) return relu6(u + 3.f) * (1.f / 6);
+  if (Kind == kHardswish) return u * relu6(u + 3.f) * (1.f / 6);
+  if (Kind == kMish) {  // tanh(softplus(u)) is n / (n + 2)
+    const float e = __expf(u > 20.f ? 20.f : u);
+    const float n = e * (e + 2.f);
+    return u * __fdividef(n, n + 2.f);
+  }
   return u;
 }
 

@@ -1,0 +1,135 @@
+"""Blocks that papers paste into a detector, written from their formulas in their usual manner."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.swap.host import Unit
+
+
+class HardSwish(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.clip = nn.ReLU6(inplace=True)
+
+    def forward(self, x):
+        return x * (self.clip(x + 3) / 6)
+
+
+class Coordinate(nn.Module):
+    """One gate for each row of a channel, and one for each column."""
+
+    def __init__(self, channels, hidden=8):
+        super().__init__()
+        self.over_columns = nn.AdaptiveAvgPool2d((None, 1))
+        self.over_rows = nn.AdaptiveAvgPool2d((1, None))
+        self.squeeze = nn.Conv2d(channels, hidden, 1)
+        self.norm = nn.BatchNorm2d(hidden)
+        self.act = HardSwish()
+        self.to_rows = nn.Conv2d(hidden, channels, 1)
+        self.to_columns = nn.Conv2d(hidden, channels, 1)
+
+    def forward(self, x):
+        _, _, height, width = x.size()
+        strips = torch.cat([self.over_columns(x), self.over_rows(x).permute(0, 1, 3, 2)], dim=2)
+        hidden = self.act(self.norm(self.squeeze(strips)))
+        rows, columns = torch.split(hidden, [height, width], dim=2)
+        columns = self.to_columns(columns.permute(0, 1, 3, 2)).sigmoid()
+        return x * columns * self.to_rows(rows).sigmoid()
+
+
+class EfficientChannel(nn.Module):
+    """ECA: a 1-D conv along the channels' means."""
+
+    def __init__(self, channels, size=3):
+        super().__init__()
+        self.pool = nn.AdaptiveAvgPool2d(1)
+        self.mix = nn.Conv1d(1, 1, size, padding=size // 2, bias=False)
+        self.gate = nn.Sigmoid()
+
+    def forward(self, x):
+        means = self.pool(x).squeeze(-1).transpose(-1, -2)
+        return x * self.gate(self.mix(means).transpose(-1, -2).unsqueeze(-1)).expand_as(x)
+
+
+class MultiScale(nn.Module):
+    """EMA: in groups of channels, two branches weigh each other's pixels."""
+
+    def __init__(self, channels, groups=4):
+        super().__init__()
+        self.groups = groups
+        width = channels // groups
+        self.norm = nn.GroupNorm(width, width)
+        self.narrow = nn.Conv2d(width, width, 1)
+        self.wide = nn.Conv2d(width, width, 3, padding=1)
+        self.softmax = nn.Softmax(-1)
+
+    def forward(self, x):
+        batch, channels, height, width = x.size()
+        count = batch * self.groups
+        x = x.reshape(count, -1, height, width)
+        strips = torch.cat([x.mean(3, True), x.mean(2, True).transpose(2, 3)], dim=2)
+        rows, columns = torch.split(self.narrow(strips), [height, width], dim=2)
+        first = self.norm(x * rows.sigmoid() * columns.transpose(2, 3).sigmoid())
+        second = self.wide(x)
+        logits = 0
+        for query, keys in ((first, second), (second, first)):
+            shares = self.softmax(query.mean((2, 3)).unsqueeze(1))
+            logits = logits + torch.matmul(shares, keys.reshape(count, channels // self.groups, -1))
+        gated = x * logits.reshape(count, 1, height, width).sigmoid()
+        return gated.reshape(batch, channels, height, width)
+
+
+class DynamicSample(nn.Module):
+    """DySample: upsamples at learnt offsets, from a grid that it builds on the host."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.offsets = nn.Conv2d(channels, 8, 1)
+
+    def forward(self, x):
+        batch, _, height, width = x.shape
+        offsets = self.offsets(x).view(batch, 2, -1, height, width) * 0.25
+        centres = torch.meshgrid(
+            [torch.arange(width) + 0.5, torch.arange(height) + 0.5], indexing="xy"
+        )
+        grid = torch.stack(centres).unsqueeze(1).type(x.dtype).to(x.device)
+        size = torch.tensor([width, height], dtype=x.dtype, device=x.device).view(2, 1, 1, 1)
+        points = (2 * (grid + offsets) / size - 1).view(batch, -1, height, width)
+        points = F.pixel_shuffle(points, 2).permute(0, 2, 3, 1).contiguous()
+        return F.grid_sample(x, points, align_corners=False, padding_mode="border")
+
+
+class ShuffledGhost(nn.Module):
+    """GSConv: a conv and a depthwise conv of it, with their channels dealt out."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.dense = Unit(channels, channels // 2)
+        self.cheap = nn.Conv2d(channels // 2, channels // 2, 5, padding=2, groups=channels // 2)
+
+    def forward(self, x):
+        y = self.dense(x)
+        y = torch.cat((y, self.cheap(y)), 1)
+        batch, channels, height, width = y.data.size()
+        y = y.reshape(batch * channels // 2, 2, height * width).permute(1, 0, 2)
+        y = y.reshape(2, -1, channels // 2, height, width)
+        return torch.cat((y[0], y[1]), 1)
+
+
+class SelfAttention(nn.Module):
+    """With keys half as deep as its values."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.depths = [channels // 4, channels // 4, channels // 2]
+        self.project = Unit(channels, 2 * channels)
+
+    def forward(self, x):
+        batch, _, height, width = x.shape
+        q, k, v = self.project(x).view(batch, 2, -1, height * width).split(self.depths, dim=2)
+        weights = (q.transpose(-2, -1) @ k * 0.3).softmax(dim=-1)
+        return (v @ weights.transpose(-2, -1)).view(x.shape)
+
+
+BLOCKS = Coordinate, EfficientChannel, MultiScale, DynamicSample, ShuffledGhost, SelfAttention
