@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import agrikern
+from agrikern.ops.activation import KINDS
 from agrikern.ops.conv import cases as conv_cases
 from agrikern.ops.dispatch import GPU_DTYPES, OPS
 from agrikern.parity import first_use, rule
@@ -222,6 +223,14 @@ def test_largest_conv_tiles_fit_the_card(
     for name, code, shared in launches:
         assert shared <= shared_bytes, name
         assert spilled_bytes(code, tmp_path / "kernel.cubin") == 0, name
+
+
+@pytest.mark.parametrize("activation", KINDS)
+def test_largest_conv_tile_has_room_for_each_activation(activation, monkeypatch, tmp_path):
+    case = conv_cases.case("", [(8, 64, 80, 80)], 128, (3, 3), activation)
+    launches = compiled_launches(case, 90, torch.float16, monkeypatch, H100.shared_bytes)
+    (code,) = [code for name, code, _ in launches if name == "conv_kernel"]
+    assert spilled_bytes(code, tmp_path / "kernel.cubin") == 0
 
 
 @pytest.mark.parametrize(

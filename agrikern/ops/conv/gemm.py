@@ -26,6 +26,7 @@ from agrikern.runtime.triton_launch import (
 
 # What 32-bit offsets may reach, with room for a last tile that passes the end of its map.
 MAX_NARROW_ELEMENTS = 2**31 - 2**24
+LIGHT = ("none", "silu", "relu", "leaky_relu")  # activations that need few registers
 LARGE_FILTER = 16384  # elements, from which the columns alone give a sum enough programs
 
 
@@ -99,7 +100,8 @@ class BoundProduct:
             device=out.device,
         )
         self._approximate = may_approximate(out)
-        self._multiply = BoundKernel(
+        bind = partial(
+            BoundKernel,
             kernels.conv_kernel,
             (ceil_div(pixels_of(out), tile.rows) * ceil_div(channels, tile.columns),),
             out.device,
@@ -121,9 +123,10 @@ class BoundProduct:
             BLOCK_P=tile.rows,
             BLOCK_C=tile.columns,
             BLOCK_K=tile.depth,
-            num_warps=tile.warps(card, has_residual=product.residual is not None),
             num_stages=tile.stages,
         )
+        self._with_small_epilogue = bind(num_warps=tile.warps(card, has_large_epilogue=False))
+        self._with_large_epilogue = bind(num_warps=tile.warps(card, has_large_epilogue=True))
 
     def __call__(
         self,
@@ -136,7 +139,9 @@ class BoundProduct:
     ) -> Tensor:
         """Fills and returns `out`. It also fills `moments`, if given one of `new_moments`."""
         options = epilogue_args(epilogue, self._approximate).values()
-        self._multiply(tuple(maps), filter_, residual, out, moments, epilogue.gate, *options)
+        is_small = residual is None and epilogue.gate is None and epilogue.activation.kind in LIGHT
+        multiply = self._with_small_epilogue if is_small else self._with_large_epilogue
+        multiply(tuple(maps), filter_, residual, out, moments, epilogue.gate, *options)
         return out
 
 

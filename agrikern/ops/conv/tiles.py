@@ -41,11 +41,11 @@ class GemmTile(NamedTuple):
         itemsize = 2 if precision is Precision.HALF else 4
         return copies * (self.rows + self.columns) * self.depth * itemsize + RESERVED_BYTES
 
-    def warps(self, card: Card, has_residual: bool) -> int:
-        """With 4, the largest tile leaves a thread no registers for a residual, nor for operands,
-        which only Hopper's tensor cores read from shared memory."""
+    def warps(self, card: Card, has_large_epilogue: bool) -> int:
+        """With 4, the largest tile leaves a thread no registers for a large epilogue, nor for
+        operands, which only Hopper's tensor cores read from shared memory."""
         is_largest = self.rows * self.columns >= 128 * 128
-        return 8 if is_largest and (has_residual or card.capability[0] != 9) else 4
+        return 8 if is_largest and (has_large_epilogue or card.capability[0] != 9) else 4
 
     def fitted(self, card: Card, precision: Precision, is_aligned: bool) -> "GemmTile":
         tile = self
