@@ -129,7 +129,7 @@ class Emitter:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.batches: Value | None = None  # a norm's count, raised just before it normalises
+        self.batches: Any = None  # a norm's count, raised just before it normalises
 
     def finish(self) -> None:
         if self.batches is not None:

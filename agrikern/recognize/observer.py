@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from agrikern.program.guard import ABSENT, is_same
+from agrikern.program.guard import ABSENT, has_hooks, is_same
 from agrikern.program.ir import Refusal
 from agrikern.recognize.modules import STORES, unwrapped
 from agrikern.recognize.purity import is_library
@@ -117,6 +117,9 @@ class _Journal:
         value = mapping.get(key, ABSENT)
         self._entries.setdefault((id(source or mapping), key), (mapping, key, value, source))
         return value
+
+    def has_hooks(self, module: nn.Module) -> bool:
+        return has_hooks(module)
 
     def slot(self, mapping: Mapping[str, Any], key: str) -> None:
         self.entry(mapping, key)

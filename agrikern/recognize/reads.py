@@ -216,11 +216,16 @@ class State:
             raise Refusal(f"its {name} is a {type(value).__name__}")
         return self.visit(self.guard.entry(store, name), name)
 
+    def _is_plain_function(self, module: nn.Module) -> bool:
+        """Such as an activation that a class shares among its instances."""
+        is_empty = not any(vars(module)[name] for name in STORES)
+        return is_empty and is_torch_class(type(module)) and not self.guard.has_hooks(module)
+
     def _module(self, module: nn.Module, label: str) -> Key:
         cls = type(module)
         if module is not self._block:
             self._own = self._own or set(map(id, self._block.modules()))
-            if id(module) not in self._own:
+            if id(module) not in self._own and not self._is_plain_function(module):
                 raise Refusal(f"its forward reads {label}, a module that is not its own")
             self.guard.field(module, "__class__")
             if is_sealed(module):

@@ -46,7 +46,7 @@ def _recorded(function: Callable[..., Any], is_reflected: bool = False) -> Any:
 
 
 def _refused(what: str) -> Any:
-    def method(self: Any, *_: Any) -> NoReturn:
+    def method(self: Any, *_: Any) -> None:
         self.recorder.refuse(f"its forward {what}")
 
     return method
@@ -59,10 +59,10 @@ class Token(Tensor):
     is_size = False
     is_rank = False  # or computed from one alone
 
-    shape = property(_recorded(shape_of))  # type: ignore[assignment]
-    dtype = property(_recorded(dtype_of))  # type: ignore[assignment]
-    device = property(_recorded(device_of))  # type: ignore[assignment]
-    ndim = property(_recorded(Tensor.dim))  # type: ignore[assignment]
+    shape = property(_recorded(shape_of))
+    dtype = property(_recorded(dtype_of))
+    device = property(_recorded(device_of))
+    ndim = property(_recorded(Tensor.dim))
     __bool__ = _refused("branches on the size or the values of a tensor")
     __len__ = __int__ = __index__ = __float__ = _refused("needs a size or a value as a number")
     __hash__ = __repr__ = _refused("looks a tensor or a size up, or prints it")

@@ -1,8 +1,7 @@
 """What was accelerated, what was left alone, what is replayed, and why."""
 
 from collections import Counter
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,43 +19,16 @@ from agrikern.runtime.backend import current_backend, use_backend
 from agrikern.runtime.copies import deep_copy
 from agrikern.swap.attach import check_model, entry_method, network_of
 from agrikern.swap.compiled import CallKind, Compiled, compile_block
+from agrikern.swap.explanation import CALLED_BY_OTHER_CODE, Explanation
+from agrikern.swap.flops import own_flops, own_weights
 from agrikern.swap.freeze import Frozen
 from agrikern.swap.hosts import yolov7
 from agrikern.swap.hosts.ultralytics import is_facade
 from agrikern.swap.region import Programs
 
+# Of the work in such a block, only that of its convs is fused.
+GENERAL_KINDS = ("inlined", "chain", "layer_loop", "residual", "branch_sum", "csp", "graph")
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity)
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """Keys are the names of `named_modules()`. Printing gives a table."""
-
-    accelerated: dict[str, str] = field(default_factory=dict)  # the kind
-    skipped: dict[str, str] = field(default_factory=dict)  # the reason
-    kernels: dict[str, list[str]] = field(default_factory=dict)  # what ran for the example
-    programs: dict[str, str] = field(default_factory=dict)  # of each outermost accelerated block
-    replay: dict[str, str] = field(default_factory=dict)  # of the same blocks, on a GPU
-    classes: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # on what a host's own scripts get wrong
-
-    def __str__(self) -> str:
-        rows = [("module", "class", "runs as")]
-        for name, cls in self.classes.items():
-            note = self.accelerated.get(name) or f"left alone: {self.skipped[name]}"
-            counts = Counter(self.kernels.get(name, ()))
-            ran = [kernel if n == 1 else f"{kernel} ×{n}" for kernel, n in counts.items()]
-            rows.append((name or "(root)", cls, note + (f"  [{'; '.join(ran)}]" if ran else "")))
-        widths = [max(len(row[i]) for row in rows) for i in range(2)]
-        lines = [f"{name:{widths[0]}}  {cls:{widths[1]}}  {note}" for name, cls, note in rows]
-        lines += [f"On a GPU, {name or '(root)'}: {text}" for name, text in self.replay.items()]
-        return "\n".join([*lines, self.summary()])
-
-    def summary(self) -> str:
-        counts = Counter(self.accelerated.values()).most_common()
-        kinds = ", ".join(f"{n} {kind}" for kind, n in counts) or "none"
-        totals = f"{len(self.accelerated)} accelerated ({kinds}), {len(self.skipped)} left alone"
-        return "\n".join([totals, *(f"Note: {note}" for note in self.notes)])
 
 
 def explain(model: nn.Module, example: Any = None) -> Explanation:
@@ -66,7 +38,10 @@ def explain(model: nn.Module, example: Any = None) -> Explanation:
     model = frozen.model if frozen else model
     prefix = "model" if is_facade(model) else ""
     network = network_of(model)
-    report = Explanation(notes=[] if frozen else yolov7.notes(model))
+    report = Explanation(
+        notes=[] if frozen else yolov7.notes(model),
+        measure="weights" if example is None else "FLOPs",
+    )
     if example is not None:
         runnable = frozen or deep_copy(network)
         network = network if frozen else runnable
@@ -79,7 +54,38 @@ def explain(model: nn.Module, example: Any = None) -> Explanation:
         in_order = {name: outcomes[name] for name in report.classes if name in outcomes}
         outcomes.clear()
         outcomes.update(in_order)
+    costs = own_weights(network) if example is None else _flops(network, example)
+    for name, cost in costs.items():
+        owner = _unfused_owner(joined(prefix, name), network.get_submodule(name), report)
+        if owner is not None:
+            report.unfused[owner] = report.unfused.get(owner, 0) + cost / costs.total()
     return report
+
+
+def _flops(network: nn.Module, example: Any) -> Counter[str]:
+    with _own_random_numbers(example):
+        return own_flops(network, list(example) if isinstance(example, list) else example)
+
+
+def _own_random_numbers(example: Any) -> AbstractContextManager[None]:
+    maps = [x for x in tree_leaves(example) if isinstance(x, Tensor)]
+    return torch.random.fork_rng(devices=[x.device for x in maps if x.is_cuda][:1])
+
+
+def _unfused_owner(name: str, module: nn.Module, report: Explanation) -> str | None:
+    """The block to blame for a module's own work, or None if a kernel of ours does it."""
+    parts = name.split(".")
+    paths = [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+    known = [path for path in paths if path in report.classes]
+    for path in known:
+        if path in report.accelerated:
+            is_fused = (
+                isinstance(module, nn.Conv2d) or report.accelerated[path] not in GENERAL_KINDS
+            )
+            return None if is_fused and path == known[0] else known[0]
+        if report.skipped[path] != CALLED_BY_OTHER_CODE:
+            return path
+    return known[0] if known else name
 
 
 def _describe(block: nn.Module, name: str, report: Explanation, is_entered: bool = False) -> None:
@@ -123,7 +129,7 @@ def _program_of(block: nn.Module, is_entered: bool) -> Compiled:
                 return compiled
     if is_torch_class(type(block)):
         if not is_entered:
-            raise Refusal("no accelerated block fuses it")
+            raise Refusal(CALLED_BY_OTHER_CODE)
         method = type(block).forward
     else:
         method = entry_method(block)
@@ -155,7 +161,7 @@ def _kernels(
     is_forced = on_gpu and current_backend() == "auto"
     names = {block: name for name, block in network.named_modules(prefix=prefix)}
     with (
-        torch.random.fork_rng(devices=[x.device for x in maps if x.is_cuda][:1]),
+        _own_random_numbers(example),
         use_backend("gpu") if is_forced else nullcontext(),
     ):
         for _ in range(replay.RECORDED_AT if on_gpu else 1):

@@ -54,6 +54,8 @@ class Graph(TorchDispatchMode):
 
         if op._schema.is_mutable or "batch_norm" in name:
             given = tree_map_only(torch.Tensor, spared, given)
+        if name.startswith("grid_sampler"):  # maps hold garbage now, and NaN would crash it
+            given = tree_map_only(torch.Tensor, torch.zeros_like, given)
         result = op(*given[0], **given[1])
         result = tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result)
         outputs = [x.detach() for x in _tensors(result)]

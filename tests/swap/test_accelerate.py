@@ -63,7 +63,8 @@ def test_recognises_blocks_under_any_name(model, image):
     assert report.accelerated["model.3.inner"] == "conv"
     assert list(report.skipped) == ["model.3"]
     assert report.kernels["model.5"] == ["pyramid: cpu"]
-    assert "left alone: its forward needs a size" in str(report)
+    assert "left alone: its forward needs a size" in report.table()
+    assert "Stranger (model.3): its forward needs a size" in str(report)
     assert_fused_and_right(model, image)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from agrikern.ops.activation import KINDS, Activation
 from agrikern.ops.norm_act import NormAct
-from agrikern.program.ir import Node, Segment, Value
+from agrikern.program.ir import Node, Operand, Segment, Value
 from agrikern.program.nodes import Add
 from agrikern.program.traced import Traced
 
@@ -41,7 +41,7 @@ def _activation_of(x: Value, nodes: list[Node]) -> Activation | None:
 def name_activations(segment: Segment) -> Segment:
     readers = segment.readers()
     # For each value that is a function of one other: that one, and the nodes between them.
-    formulas: dict[Value, tuple[Value, list[Node]]] = {}
+    formulas: dict[Value, tuple[Operand, list[Node]]] = {}
     nodes: list[Node] = []
     for node in segment.nodes:
         nodes.append(node)

@@ -24,8 +24,10 @@ def attend(q: Tensor, k_t: Tensor, v: Tensor, scale: float, is_transposed: bool)
     v = v.mT if is_transposed else v
     # The fused kernels want four dimensions, and one depth whose values adjoin.
     depth = max(q.shape[-1], v.shape[-1])
-    operands = [_with_depth(x if x.ndim == 4 else x[:, None], depth) for x in (q, k_t.mT, v)]
-    out = F.scaled_dot_product_attention(*operands, scale=scale)[..., : v.shape[-1]]  # type: ignore[arg-type]
+    query, key, value = (
+        _with_depth(x if x.ndim == 4 else x[:, None], depth) for x in (q, k_t.mT, v)
+    )
+    out = F.scaled_dot_product_attention(query, key, value, scale=scale)[..., : v.shape[-1]]
     out = out if q.ndim == 4 else out[:, 0]
     return out.mT if is_transposed else out
 
