@@ -12,6 +12,7 @@ from agrikern.ops import weight_cast
 from agrikern.ops.depthwise import gpu as depthwise_gpu
 from agrikern.ops.dispatch import GPU_DTYPES
 from agrikern.parity import first_use, rule
+from agrikern.program.passes import Options
 from agrikern.runtime import cuda_cast, cuda_launch, triton_launch
 from agrikern.testing.catalog import select
 from tests.offline import cuda_host, emulation
@@ -135,6 +136,7 @@ def test_replay_casts_the_live_weights(loop, monkeypatch):
     """The CPU's kernels run the convs here, since the stand-in cannot record Triton's."""
     model = agrikern.accelerate(randomized(TwoHeads()))
     images = torch.randn(5, 2, 3, 6, 6)
+    initial = model.right.conv.weight.detach().clone()
     casts = []
 
     def under_autocast(net, x, step):
@@ -152,3 +154,26 @@ def test_replay_casts_the_live_weights(loop, monkeypatch):
     assert graphs.replays == 6
     assert len(casts) >= 2 * len(images)
     assert error(found, expected) < 1e-3
+    is_untouched = torch.equal(model.right.conv.weight, initial)
+    assert is_untouched == (loop is test_replay.leaves_an_output_unused)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.Sequential(layers.GhostConv(16, 16), layers.C3Ghost(16, 16)),
+        lambda: torch.nn.Sequential(layers.GhostConv(16, 16), layers.Conv(16, 8, 3)),
+        lambda: layers.GnConv(16, order=2),
+    ],
+    ids=["two-sources-and-siblings", "halves-that-are-written", "gnconv"],
+)
+@torch.no_grad()
+def test_program_of_a_model_that_is_frozen_on_a_gpu(make, monkeypatch):
+    monkeypatch.setattr(Options, "is_frozen_on_gpu", True)
+    monkeypatch.setattr(depthwise_gpu, "copy_all", None)  # the taps are packed already
+    model = randomized(make()).eval()
+    x = channels_last(torch.randn(1, 16, 3, 5))
+    with agrikern.use_backend("reference"):
+        expected = model(x)
+    with rule.full_precision():
+        assert error(agrikern.freeze(model)(x), expected) < 1e-5
