@@ -28,7 +28,7 @@ Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
 
 
 class Memory:
-    """A pool of graphs, and whether a backward pass still needs what the last forward left in it."""
+    """A pool of graphs, and whether a backward pass still needs what a forward left in it."""
 
     def __init__(self, device: torch.device) -> None:
         self.pool = cuda_graphs.GraphPool(device)
@@ -172,7 +172,7 @@ class Recording:
                 self._capture_backward(outputs, [*statics, *compress(aliases, self._is_trained)])
 
     def _aliases(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """A parameter's own AccumulateGrad node belongs to another stream, and would end a capture."""
+        """A parameter's AccumulateGrad node belongs to another stream, and would end a capture."""
         pairs = zip(weights, self._is_trained, strict=True)
         return [nn.Parameter(weight.detach()) if trained else weight for weight, trained in pairs]
 
@@ -293,7 +293,7 @@ class Recording:
                     reached |= leaves
             self._backward()
             # Copies, since autograd adopts them as `.grad`, to which later steps add. A weight that
-            # feeds only unused outputs gets None: a zero would let weight decay and momentum move it.
+            # feeds only unused outputs gets None: with a zero, decay and momentum would move it.
             for group in self._grads:
                 for leaf, grad in zip(group.leaves, group.copies(), strict=True):
                     results[leaf] = grad if leaf in reached else None

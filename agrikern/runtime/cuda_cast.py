@@ -65,7 +65,7 @@ def copy_all(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     for first in range(0, len(pairs), MAX_COPIES):
         arguments = CastArgs()
         blocks = 0
-        read = []  # alive until the launch
+        read: list[Tensor] = []  # alive until the launch
         for given, target in pairs[first : first + MAX_COPIES]:
             fits = _transposition(given.shape, given.stride(), target.stride())
             source = given if fits else given.contiguous()

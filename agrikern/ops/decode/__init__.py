@@ -45,7 +45,7 @@ class DecodeBoxes(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.anchors, self.strides, *self.maps
 
-    def reference(self, anchors: Tensor, strides: Tensor, *maps: Tensor) -> Any:  # type: ignore[override]
+    def reference(self, anchors: Tensor, strides: Tensor, *maps: Tensor) -> Any:
         rows, logits = reference.decode_boxes(maps, anchors, strides)
         return rows, *logits
 

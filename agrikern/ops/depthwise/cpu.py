@@ -30,9 +30,10 @@ def forward(
     taps = native.floats(weight)
     stencil = taps.data_ptr(), taps.shape[2], stride
     args = EpilogueArgs(epilogue)
-    written = fresh_view(out)
-    added = native.NO_MAP if residual is None else view(residual, dtype)
-    copy = added_to_copy = native.NO_MAP
+    written: tuple[int, ...] = fresh_view(out)
+    added: tuple[int, ...] = native.NO_MAP if residual is None else view(residual, dtype)
+    copy: tuple[int, ...] = native.NO_MAP
+    added_to_copy: tuple[int, ...] = native.NO_MAP
     if concat_with_input:
         copy, written = _halves(written, x)
         if residual is not None:

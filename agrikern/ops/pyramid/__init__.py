@@ -43,7 +43,7 @@ class PyramidPool(Operation):
     sizes: tuple[int, ...]
     cascade: bool = False
 
-    def reference(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Tensor) -> Tensor:
         return reference.pyramid_pool(x, self.sizes, self.cascade)
 
     def check(self) -> None:
