@@ -24,7 +24,7 @@ def with_projection(plain: Case) -> Case:
     def call(self: Any, *maps: Tensor) -> Tensor:
         weight = Stacked([self.query, self.key, self.value], rows=(8, 8, 64)).run()
         bias = Stacked([self.query_bias, None, self.value_bias], rows=(8, 8, 64)).run()
-        return plus_rows(plus_rows(self.plain(*maps), weight), bias[:, None])
+        return plus_rows(plus_rows(self.plain(*maps), weight.to(maps[0].dtype)), bias[:, None])
 
     def module() -> Call:
         narrow = (5, 40, 1, 1)
