@@ -177,3 +177,11 @@ def test_program_of_a_model_that_is_frozen_on_a_gpu(make, monkeypatch):
         expected = model(x)
     with rule.full_precision():
         assert error(agrikern.freeze(model)(x), expected) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_depthwise_gradients_of_half_precision_weights(dtype):
+    """The gated case needs no Triton kernel, so it can run in bfloat16 too."""
+    (case,) = select(["op/depthwise/gated"])
+    verdict = rule.check(*case.build(), rule.Setting(dtype=dtype, mode="eval"), calls=1)
+    assert verdict.passed, verdict.worst
