@@ -128,7 +128,7 @@ def bound_conv(
                 maps, weight, NO_EPILOGUE if bias is None else Epilogue(bias=bias), None
             )
     else:
-        forward = _pytorch_conv(sources, geometry)  # type: ignore[assignment]
+        forward = _pytorch_conv(sources, geometry)
 
     backward = backward_by_source((kernels or pytorch).backward, sources, geometry)
     return BoundConv([spec for spec, _ in sources], z, forward, backward)

@@ -74,7 +74,7 @@ class NormAct(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.x, self.residual, *norm_operands(self.norm), self.recipe
 
-    def reference(self, x: Any, residual: Any, *rest: Any) -> Tensor:  # type: ignore[override]
+    def reference(self, x: Any, residual: Any, *rest: Any) -> Tensor:
         y = reference.batch_norm_act(x, with_operands(self.norm, *rest[:5]), self.activation, None)
         return y if residual is None else self.add(y, residual)
 
