@@ -18,6 +18,8 @@ class Operation:
     """A dataclass of an op's arguments. In a program, `Value`s stand where tensors will be."""
 
     name: ClassVar[str]  # of its op, as the log gives it
+    # Whether on a GPU its kernels cost the host less than its reference does
+    saves_launches: ClassVar[bool] = True
     x: Any  # its input, where it has one
 
     def operands(self) -> tuple[Any, ...]:

@@ -128,6 +128,7 @@ class InFloat32(Operation):
     """An op on fp32 operands that autocast must leave alone."""
 
     name = "conv"
+    saves_launches = False
 
     op: Any
 

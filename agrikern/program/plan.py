@@ -166,7 +166,7 @@ class PlannedSegment:
             (x.numel() for x in map(values.__getitem__, self._maps(node)) if isinstance(x, Tensor)),
             default=0,
         )
-        if context.is_host_bound and largest < recompute.MIN_GPU_ELEMENTS:
+        if context.is_host_bound and not op.saves_launches and largest < recompute.MIN_GPU_ELEMENTS:
             return _left_to_pytorch(node, HOST_BOUND)
         return op.plan() or node.op.reference
 

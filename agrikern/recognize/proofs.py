@@ -78,12 +78,17 @@ def _matchers(block: nn.Module, matchers: Sequence[Matcher]) -> Sequence[Matcher
 def _look_up(
     way: Key, block: nn.Module, method: Method, guard: Guard, prover: Callable[[Reads], Proven]
 ) -> Proven | str:
+    def key_of(reads: Reads, results: list[Proven | str]) -> Key:
+        """A refusal needs no guard: the block's own code is right whatever changes."""
+        is_refused = all(isinstance(result, str) for result in results)
+        return State(block, method, reads, Guard(block) if is_refused else guard).key
+
     name = (way, getattr(method, "__code__", method), type(block))
     with _lock:
         known = list(_proofs.setdefault(name, []))
     for reads, proofs in known:
         try:
-            if (key := State(block, method, reads, guard).key) in proofs:
+            if (key := key_of(reads, list(proofs.values()))) in proofs:
                 return proofs[key]
         except Refusal:
             continue
@@ -95,7 +100,7 @@ def _look_up(
     except Refusal as refusal:
         result = str(refusal)
     try:
-        key = State(block, method, reads, guard).key
+        key = key_of(reads, [result])
     except Refusal as refusal:
         return result if isinstance(result, str) else str(refusal)
     with _lock:

@@ -24,6 +24,7 @@ class Compilation:
     guard: Guard
     autocast: torch.dtype | None
     call: "Callable[[Scope, Any], Any]"  # adds the nodes for calling a scope's module
+    is_on_cpu: bool = True  # as far as its convs tell
     weights: dict[str, Value] = field(default_factory=dict)  # by path
     tensors: dict[Value, Tensor] = field(default_factory=dict)  # what the weights are now
     modules: dict[Value, nn.Module] = field(default_factory=dict)  # that nodes call

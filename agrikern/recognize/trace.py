@@ -134,6 +134,10 @@ class _Recorder(TorchFunctionMode):
         if result is not None:
             return result
 
+        if function in (Tensor.to, Tensor.type_as) and len(args) == 2 and _is_map(args[1]):
+            # Of that tensor only the form is read, so the result may still follow from sizes alone.
+            return self.apply(Tensor.to, args[0], args[1].device, args[1].dtype, **kwargs)
+
         template, operands = Template.of(function, args, kwargs, self._is_operand)
         if function in (dtype_of, device_of):
             return self._add("query", template, operands, [self.numbered(Attribute(self))])[0]

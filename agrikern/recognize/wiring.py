@@ -25,7 +25,9 @@ def emit(trace: Trace, scope: Scope, x: Any) -> Any:
     for event in trace.events:
         given = value(event.inputs)
         if event.op == "weight":
-            held[event.outputs[0]] = scope.weight(event.detail)
+            weight = held[event.outputs[0]] = scope.weight(event.detail)
+            if scope.tensor(weight).is_cpu and not scope.compilation.is_on_cpu:
+                raise Refusal(f"its {event.detail} is on the CPU, where a graph cannot read it")
             continue
         if event.op == "function":
             results = emitter.emit(event.detail, given, len(event.outputs))

@@ -70,7 +70,7 @@ def compile_block(block: nn.Module, kind: CallKind) -> Compiled:
     guard = Guard(block)
     inliner = Inliner(recognize)
     builder = Builder(kind.arity or 1)
-    compilation = Compilation(builder, guard, kind.autocast, inliner.call)
+    compilation = Compilation(builder, guard, kind.autocast, inliner.call, _is_on_cpu(block))
     scope = Scope(compilation, block)
     x = builder.inputs if kind.arity else builder.inputs[0]
     snapshot = scope.setting(FLAG)
@@ -124,3 +124,8 @@ def _has_channels_last_weights(block: nn.Module) -> bool:
     """Looks at the first conv weight, since `to(memory_format=...)` converts them all."""
     weights = (p for p in block.parameters() if not nn.parameter.is_lazy(p) and p.ndim == 4)
     return next(map(is_channels_last, weights), False)
+
+
+def _is_on_cpu(block: nn.Module) -> bool:
+    convs = (part for part in block.modules() if isinstance(part, nn.Conv2d))
+    return any(weight.is_cpu for conv in convs for weight in conv.parameters())

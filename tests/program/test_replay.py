@@ -327,7 +327,9 @@ def stores_its_map(self, y):
         (stores_its_map, "changes `seen`"),
         (lambda self, y: y if y.mean() > 0 else -y, "waits for a tensor's values"),
         (lambda self, y: y * y.mean().item(), "waits for a tensor's values"),
-        (lambda self, y: y * torch.tensor([2.0]).to(y), "makes a tensor on the host"),
+        (lambda self, y: y * torch.tensor([2.0]).to(y), None),
+        (lambda self, y: y * torch.tensor([len(y)]).to(y), "makes a tensor on the host"),
+        (lambda self, y: y.tanh() ** self.options["power"] / len(y), None),
     ],
 )
 def test_unknown_block_is_captured_only_if_it_is_pure(behave, reason, device, images, graphs):
@@ -345,7 +347,7 @@ def test_unknown_block_is_captured_only_if_it_is_pure(behave, reason, device, im
         ("in 2 parts" in reports[-1] and reason in reports[-1])
         if reason
         else "as a whole" in reports[-1]
-    )
+    ), reports[-1]
 
 
 def test_unknown_model_is_captured_whole(device, images, graphs):

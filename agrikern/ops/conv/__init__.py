@@ -64,7 +64,7 @@ class Conv(ConvArguments):
     name = OP.name
 
     def reference(self, *operands: Any) -> Tensor:
-        return reference.conv_bn_act(self.with_operands(*operands))
+        return reference.conv_bn_act(self, *operands)
 
     def check(self) -> None:
         first = self.sources[0].tensor

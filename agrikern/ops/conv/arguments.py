@@ -99,6 +99,8 @@ class Filter(NamedTuple):
 class ConvArguments(Operation):
     """activation(norm(conv(sources))) + residual."""
 
+    saves_launches = False
+
     sources: Sequence[Source]
     filter: Filter
     bias: Tensor | None = None
@@ -128,16 +130,18 @@ class ConvArguments(Operation):
             *[source.scale for source in self.sources if source.scale is not None],
         )
 
-    def with_operands(self, *operands: Any) -> "ConvArguments":
-        """The same settings with other tensors."""
-        weight, bias, residual, gate, *norm = operands[:FIRST_MAP]
+    def sources_among(self, operands: Sequence[Any]) -> list[Source]:
         scales = list(operands[FIRST_MAP + 2 * len(self.sources) :])
-        sources = [
+        return [
             Source(operands[FIRST_MAP + i], upsample, None if scale is None else scales.pop(0))
             for i, (_, upsample, scale) in enumerate(self.sources)
         ]
+
+    def with_operands(self, *operands: Any) -> "ConvArguments":
+        """The same settings with other tensors."""
+        weight, bias, residual, gate, *norm = operands[:FIRST_MAP]
         return ConvArguments(
-            sources=sources,
+            sources=self.sources_among(operands),
             filter=Filter(weight),
             bias=bias,
             geometry=self.geometry,

@@ -90,15 +90,11 @@ def _after_joining(call: ConvArguments) -> Run | None:
     dtype = sample.dtype
 
     def join_and_run(*operands: Any) -> Any:
-        x = reference.join(template.with_operands(*operands).sources)
+        x = reference.join(template.sources_among(operands))
         ready = x.to(dtype).contiguous(memory_format=torch.channels_last)
         return run(*operands[:FIRST_MAP], ready, None)
 
     return join_and_run
-
-
-def _with_pytorch(settings: ConvArguments, *operands: Any) -> Tensor:
-    return reference.conv_bn_act(settings.with_operands(*operands))
 
 
 def _on_the_coarse_map(call: ConvArguments) -> Run | None:
@@ -113,7 +109,7 @@ def _on_the_coarse_map(call: ConvArguments) -> Run | None:
         geometry=phases.phase_geometry(call.filter.weight),
         recipes=call.recipes,
     )
-    convolve = plan_dense(coarse) or partial(_with_pytorch, coarse.blank())
+    convolve = plan_dense(coarse) or partial(reference.conv_bn_act, coarse.blank())
     z = _sample(x, call.result_shape, x, call.filter.weight, call.bias)
     tail = NormAct(z, call.norm, call.activation, call.residual, offers_recipe=call.offers_recipe)
     finish = None

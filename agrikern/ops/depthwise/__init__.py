@@ -66,7 +66,7 @@ def depthwise_bn_act(
 @dataclass
 class _Depthwise(ConvArguments):
     def reference(self, *operands: Any) -> Tensor:
-        return conv_bn_act(self.with_operands(*operands))
+        return conv_bn_act(self, *operands)
 
     def plan(self) -> Run | None:
         return plan_depthwise(self)

@@ -28,6 +28,7 @@ def max_pool_2x2(x: Tensor) -> Tensor:
 @dataclass
 class MaxPool(Operation):
     name = OP.name
+    saves_launches = False
 
     x: Tensor
     recipe: Any = None  # of x

@@ -62,6 +62,7 @@ def adding_afterwards(run: Run | None, position: int, combine: Callable[..., Ten
 @dataclass
 class NormAct(Operation):
     name = OP.name
+    saves_launches = False
 
     x: Tensor
     norm: Norm | None = None

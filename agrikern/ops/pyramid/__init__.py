@@ -38,6 +38,7 @@ def pyramid_pool(x: Tensor, sizes: Sequence[int] = (5, 9, 13), cascade: bool = F
 @dataclass
 class PyramidPool(Operation):
     name = OP.name
+    saves_launches = False
 
     x: Tensor
     sizes: tuple[int, ...]
