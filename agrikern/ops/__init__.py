@@ -1,6 +1,8 @@
 """The fused functions under the layers. Each folder here is one op."""
 
 from agrikern.ops.activation import Activation
+from agrikern.ops.anchor_free import decode_anchor_free
+from agrikern.ops.anchor_free.arguments import Keypoints
 from agrikern.ops.atrous import switchable_atrous_conv
 from agrikern.ops.atrous.arguments import Atrous, Pointwise
 from agrikern.ops.bifpn import weighted_sum
@@ -26,6 +28,7 @@ __all__ = [
     "Activation",
     "Atrous",
     "ChannelGate",
+    "Keypoints",
     "Norm",
     "Pointwise",
     "Source",
@@ -35,6 +38,7 @@ __all__ = [
     "ciou_loss",
     "conv_bn_act",
     "criss_cross_attention",
+    "decode_anchor_free",
     "decode_boxes",
     "depthwise_bn_act",
     "focal_loss",

@@ -22,7 +22,11 @@ _ARITHMETIC = "add sub mul floordiv mod"
 _QUESTIONS = "eq ne lt le gt ge bool int float hash truediv rtruediv pow and rshift neg"
 
 
-def _watched_size(questions: list[Any], may_compare: bool) -> type:
+def _is_constant(number: Any, constant: int | None) -> bool:
+    return type(number) is int and number == constant
+
+
+def _watched_size(questions: list[Any], may_compare: bool, limit: int | None) -> type:
     """An int whose arithmetic stays watched, and that notes each use that could steer a branch."""
 
     class Size(int):
@@ -44,7 +48,8 @@ def _watched_size(questions: list[Any], may_compare: bool) -> type:
     def question(name: str) -> Any:
         def method(self: int, *others: Any) -> Any:
             tests_a_cache = name in ("__eq__", "__ne__") and isinstance(others[0], Size)
-            if not (may_compare and tests_a_cache):
+            tests_the_limit = name in ("__lt__", "__gt__") and _is_constant(others[0], limit)
+            if not (may_compare and tests_a_cache) and not tests_the_limit:
                 note(name, self, *others)
             return getattr(int, name)(self, *others)
 
@@ -59,11 +64,11 @@ def _watched_size(questions: list[Any], may_compare: bool) -> type:
 
 
 class SizeQuestions(TorchFunctionMode):
-    def __init__(self, may_compare: bool) -> None:
-        """`may_compare` allows testing two sizes for equality, as a cache does."""
+    def __init__(self, may_compare: bool, limit: int | None = None) -> None:
+        """Allows testing two sizes for equality, as a cache does, and a size against `limit`."""
         super().__init__()
         self.questions: list[Any] = []
-        self._size = _watched_size(self.questions, may_compare)
+        self._size = _watched_size(self.questions, may_compare, limit)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         asked = len(self.questions)

@@ -26,10 +26,10 @@ from agrikern.program.nodes import Opaque
 from agrikern.program.passes import Options, optimize
 from agrikern.program.plan import Context
 from agrikern.recognize.copies import in_double
-from agrikern.recognize.modules import Method
+from agrikern.recognize.modules import Method, unwrapped
 from agrikern.recognize.observer import observing
 from agrikern.recognize.operations import PLUMBING, Operations, SizeQuestions
-from agrikern.recognize.proposal import Proposal, Proven, Seen
+from agrikern.recognize.proposal import TRIAL_SIZES, Proposal, Proven, Seen
 from agrikern.recognize.reads import Reads
 from agrikern.recognize.scope import Compilation, Scope
 from agrikern.runtime.backend import use_backend
@@ -48,11 +48,16 @@ def prove(block: nn.Module, method: Method, proposal: Proposal, reads: Reads) ->
     if proposal.caches_grids:
         lists = {name: x for name, x in vars(block).items() if isinstance(x, list)}
         reads.ignored = {name for name, x in lists.items() if x and isinstance(x[0], Tensor)}
+    reads.ignored |= proposal.caches
+    if proposal.caches and method is not unwrapped(type(block).forward):
+        raise Refusal("a subclass calls this forward, and may read the grids that it caches")
     reasons = []
     try:
-        with use_backend("reference"), _InDoubleOnTheCpu():
+        with use_backend("reference"), _InDoubleOnTheCpu(proposal.caches_grids) as double:
             twin = in_double(block)
-            seen = _observe(twin, method, proposal, reads)
+            if proposal.simplify:
+                proposal.simplify(twin)
+            seen = _observe(twin, method, proposal, reads, double)
             trial = functools.cache(functools.partial(_Trial, twin, method, proposal))
             for variant in proposal.variants(seen):
                 found = (trial(seed).disagreement(variant) for seed in range(len(SCALES)))
@@ -69,7 +74,16 @@ def prove(block: nn.Module, method: Method, proposal: Proposal, reads: Reads) ->
 class _InDoubleOnTheCpu(TorchFunctionMode):
     """Keeps the copy there, where pasted code or PyTorch would not."""
 
+    def __init__(self, skips_casts: bool) -> None:
+        """`skips_casts` is for kinds whose variants take note of `Seen.casts_to_float32`."""
+        super().__init__()
+        self.skips_casts = skips_casts
+        self.has_skipped_a_cast = False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.skips_casts and func is Tensor.float and args[0].dtype is torch.float64:
+            self.has_skipped_a_cast = True
+            return args[0]
         if func is F.hardsigmoid:  # its gradient has 1/6 in fp32
             return F.relu6(args[0] + 3) / 6
         return args[0] if func is Tensor.cuda else func(*args, **(kwargs or {}))
@@ -82,13 +96,15 @@ def _draw(proposal: Proposal, size: tuple[int, int, int], generator: torch.Gener
     return tree_map(tensor, proposal.shapes(*size), is_leaf=lambda shape: isinstance(shape, tuple))
 
 
-def _observe(twin: nn.Module, method: Method, proposal: Proposal, reads: Reads) -> Seen:
+def _observe(
+    twin: nn.Module, method: Method, proposal: Proposal, reads: Reads, double: _InDoubleOnTheCpu
+) -> Seen:
     generator = torch.Generator().manual_seed(0)
     counts = Counter[str]()
     questions = []
     for size in ((2, 5, 7), (3, 7, 4)):
         x = _draw(proposal, size, generator)
-        sizes = SizeQuestions(may_compare=proposal.caches_grids)
+        sizes = SizeQuestions(proposal.caches_grids or proposal.has_one_size, proposal.limit)
         operations = Operations()
         with torch.no_grad(), observing(twin, method, reads), sizes, operations:
             method(twin, x)
@@ -101,7 +117,7 @@ def _observe(twin: nn.Module, method: Method, proposal: Proposal, reads: Reads) 
         raise Refusal("its forward depends on the size of its input")
     if asked := reads.names & DEVICE_QUESTIONS:
         raise Refusal(f"its forward reads `{min(asked)}`")
-    return Seen(counts, operations.calls_references)
+    return Seen(counts, operations.calls_references, double.has_skipped_a_cast)
 
 
 @torch.no_grad()
@@ -171,7 +187,7 @@ class _Trial:
     def __init__(self, block: nn.Module, method: Method, proposal: Proposal, seed: int) -> None:
         self.generator = torch.Generator().manual_seed(seed)
         self.source = _scrambled(block, self.generator)
-        x = _draw(proposal, (2, 5 + seed, (8, 6, 3)[seed]), self.generator)
+        x = _draw(proposal, TRIAL_SIZES[seed], self.generator)
         spread = (
             _with_ties if SCALES[seed] == 1 else functools.partial(torch.mul, other=SCALES[seed])
         )

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from agrikern.recognize.scope import Scope
+
+TRIAL_SIZES = ((2, 5, 8), (2, 6, 6), (2, 7, 3))  # batch, height and width
 
 
 class Proven(NamedTuple):
@@ -21,6 +25,7 @@ class Seen(NamedTuple):
 
     operations: Counter[str]  # ATen's names, without the in-place underscore
     calls_references: bool  # of `agrikern.ops`, as our own layers do
+    casts_to_float32: bool  # a head's floats, with `.float()`
 
 
 @dataclass(frozen=True)
@@ -31,3 +36,8 @@ class Proposal:
     shapes: Callable[[int, int, int], Any]  # of the argument, from a batch, a height and a width
     variants: Callable[[Seen], Iterable[Proven]]
     caches_grids: bool = False  # as the hosts' heads do, in lists that they refill for a new size
+    caches: frozenset[str] = frozenset()  # attributes that hold such grids, or their size
+    has_one_size: bool = False  # `shapes` gives one height and width, whatever it is asked for
+    # Puts small modules in the place of children that the variants only call, in the proof's copy.
+    simplify: Callable[[nn.Module], None] | None = None
+    limit: int | None = None  # sizes may be compared with it, and the trials lie on both sides

@@ -11,6 +11,7 @@ from agrikern.recognize.modules import FLAG, is_sealed, is_torch_class
 from agrikern.runtime.copies import deep_copy
 from agrikern.swap.attach import accelerate, network_of
 from agrikern.swap.compiled import Snapshot
+from agrikern.swap.hosts.ultralytics import drop_unread_branches, is_facade, with_network
 from agrikern.swap.region import DECLINED, enter
 
 
@@ -53,6 +54,40 @@ class Frozen(nn.Module):
         _refuse("be pickled or copied", "save the original, and freeze it after loading")
 
 
+class FrozenYOLO(Frozen):
+    """What `freeze` returns for ultralytics' `YOLO`. A tensor goes through the network alone."""
+
+    def __init__(self, model: nn.Module, facade: Any) -> None:
+        """`facade` is None for a model that was cast, since ultralytics would cast it back."""
+        super().__init__(model)
+        vars(self)["_facade"] = facade  # no child, so that `modules()` lists one network
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.Tensor):
+            return super().forward(*args, **kwargs)
+        return self.predict(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._yolo().predict(*args, **kwargs)
+
+    def val(self, *args: Any, **kwargs: Any) -> Any:
+        return self._yolo().val(*args, **kwargs)
+
+    def track(self, *args: Any, **kwargs: Any) -> Any:
+        return self._yolo().track(*args, **kwargs)
+
+    def train(self, mode: bool = True, **_: Any) -> "Frozen":
+        return super().train(mode)
+
+    def _yolo(self) -> Any:
+        if (facade := vars(self)["_facade"]) is None:
+            _refuse(
+                "predict, val or track in a dtype of its own",
+                "freeze it without `dtype`, and ask ultralytics for half precision",
+            )
+        return facade
+
+
 def _refuse(action: str, fix: str) -> NoReturn:
     raise RuntimeError(f"a frozen model cannot {action}: {fix}")
 
@@ -62,27 +97,41 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Frozen:
 
     BN, RepConv's branches and the implicit layers are folded into the convs, and the weights are
     packed once. Later changes to `model` do not reach it.
+
+    A dual head keeps only the branches that it decodes. ultralytics' `YOLO` keeps its `predict`,
+    `val` and `track`.
     """
-    model = network_of(model)
+    network = network_of(model)
     if dtype is not None and dtype not in FLOATING:
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-    if isinstance(model, Frozen):
+    if isinstance(network, Frozen):
         _refuse("be frozen again", "freeze the original")
     with torch.inference_mode(False), torch.no_grad():
-        twin = accelerate(deep_copy(model).eval().requires_grad_(False))
-        snapshot = Snapshot()
-        if dtype is not None:
-            before = {name: tensor.data for name, tensor in _tensors(twin)}
-            for name, tensor in _tensors(twin.to(dtype)):
-                if tensor.dtype is not before[name].dtype:
-                    snapshot[id(tensor)] = (
-                        tensor,
-                        before[name] if tensor.is_meta else before[name].cpu(),
-                    )
-        for block in twin.modules():
-            if block is twin or getattr(block, FLAG, False):
-                vars(block)[FLAG] = snapshot
-        return Frozen(twin)
+        twin = _snapshot(network, dtype)
+        drop_unread_branches(twin)
+        if not is_facade(model):
+            return Frozen(twin)
+        if dtype not in (None, torch.float32):
+            return FrozenYOLO(twin, facade=None)
+        # Each of its jobs chooses a dual head's branches, and may fuse, move or cast the network.
+        return FrozenYOLO(twin, with_network(model, _snapshot(network, dtype=None)))
+
+
+def _snapshot(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    twin = accelerate(deep_copy(model).eval().requires_grad_(False))
+    snapshot = Snapshot()
+    if dtype is not None:
+        before = {name: tensor.data for name, tensor in _tensors(twin)}
+        for name, tensor in _tensors(twin.to(dtype)):
+            if tensor.dtype is not before[name].dtype:
+                snapshot[id(tensor)] = (
+                    tensor,
+                    before[name] if tensor.is_meta else before[name].cpu(),
+                )
+    for block in twin.modules():
+        if block is twin or getattr(block, FLAG, False):
+            vars(block)[FLAG] = snapshot
+    return twin
 
 
 def _tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:

@@ -22,6 +22,7 @@ from agrikern.runtime.backend import current_backend, strict, use_backend
 from agrikern.runtime.copies import deep_copy
 from agrikern.swap import Frozen, accelerate, explain, freeze
 from agrikern.swap.attach import network_of
+from agrikern.swap.hosts.ultralytics import drop_selection
 
 OUTPUT_LIMIT = 1e-4  # for a whole model in fp32
 
@@ -130,6 +131,9 @@ def _whole_step(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> li
 
 def check_model(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> Verdict:
     """Findings for an accelerated model, in the order in which its blocks run."""
+    if setting.mode == "inference":
+        model = deep_copy(model)
+        drop_selection(model)
     arguments = _block_inputs(model, inputs, setting)
     generator = torch.Generator().manual_seed(0)
 

@@ -166,6 +166,19 @@ void max_pool_backward(Team& team, Map grad, Map x, Map grad_x);
 void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, float stride,
                   void* logits, void* rows, Index rows_per_image);
 
+// anchor_free.cpp. One level. Each output points to the level's first cell in a
+// [B, channels, cells] tensor. `extras` may be absent.
+struct Decoding {
+  enum { kCentres, kCorners, kRotated };
+  const float* bins;  // null where the box's four channels are the distances themselves
+  float stride;
+  int form;
+  Index keypoint_fields;  // 2 or 3, or 0 where the extras are copied
+  float keypoint_gain, keypoint_offset;
+};
+void decode_cells(Team& team, Map boxes, Map classes, Map extras, Decoding how, void* box_logits,
+                  void* class_logits, void* extra_logits, void* decoded, Index cells);
+
 // energy.cpp. `statistics` is [B][2][C]: each plane's mean, and its unbiased variance plus λ.
 void simam_forward(Team& team, Map x, float lambda, float* statistics, Map out);
 void simam_backward(Team& team, Map grad, Map x, const float* statistics, Map grad_x);

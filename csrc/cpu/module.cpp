@@ -68,6 +68,8 @@ template <>
 struct Wire<GateGradient>
     : TupleWire<GateGradient, Map, Map, Floats, Floats, Spatial, Floats, Floats, bool> {};
 template <>
+struct Wire<Decoding> : TupleWire<Decoding, Floats, float, int, Index, float, float> {};
+template <>
 struct Wire<Qkv> : TupleWire<Qkv, Map, Map, Map> {};
 template <>
 struct Wire<Weighting> : TupleWire<Weighting, Floats, int, float, int, float> {};
@@ -181,6 +183,7 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(max_pool_forward);
   AGRIKERN_BIND(max_pool_backward);
   AGRIKERN_BIND(decode_level);
+  AGRIKERN_BIND(decode_cells);
   AGRIKERN_BIND(simam_forward);
   AGRIKERN_BIND(simam_backward);
   AGRIKERN_BIND(soft_assign);

@@ -47,6 +47,10 @@ ARGUMENTS = {
     ),
     "max_pool": lambda _, s: ((s,), {}),
     "decode": lambda d, s: ((s[0], d(st.integers(1, 4)), s[1], [s[2:], half_sized(s)[2:]]), {}),
+    "anchor_free": lambda d, s: (
+        (s[0], d(st.sampled_from([1, 5, 16])), s[1], [s[2:], half_sized(s)[2:]]),
+        {"task": d(st.sampled_from(["centres", "corners", "masks", "pose", "points", "rotated"]))},
+    ),
     "gates": lambda d, s: (
         (s, d(st.sampled_from([None, 5, 16])), d(st.sampled_from([None, 1, 3, 7]))),
         {name: d(flags) for name in ("biases", "max_first", "with_max", "share_ties")},

@@ -5,6 +5,7 @@ shapes of the block's parameters it yields proposals, which `probe.py` then prov
 """
 
 from agrikern.recognize.matchers import (
+    anchor_free,
     atrous,
     bifpn,
     botnet,
@@ -19,6 +20,7 @@ from agrikern.recognize.matchers import (
 
 MATCHERS = (
     head.match,
+    anchor_free.match,
     gates.match,
     criss_cross.match,
     bifpn.match,

@@ -65,7 +65,8 @@ def match(block: nn.Module, arity: int | None) -> Iterator[Proposal]:
     def proposal(position: Any, orders: list[tuple[str, ...]], size: Any = None) -> Proposal:
         """Tables fix the size of the map, so such a block is proven at that size alone."""
         shapes = (lambda batch, *_: (batch, channels, *size)) if size else one_map(channels)
-        return Proposal(OPERATIONS, shapes, partial(variants, position, orders, size))
+        found = partial(variants, position, orders, size)
+        return Proposal(OPERATIONS, shapes, found, has_one_size=bool(size))
 
     ranks = {table.ndim for table in tables.values()}
     if not tables:
