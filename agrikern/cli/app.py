@@ -1,10 +1,12 @@
 """All the commands, and how their errors are shown."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from agrikern.cli.bench import bench
+from agrikern.cli.imports import OPTION, import_modules
 from agrikern.cli.info import info
 from agrikern.cli.output import say
 from agrikern.cli.predict import predict
@@ -25,6 +27,20 @@ for command in (info, verify, bench, train, val, predict, prepare):
     app.command()(command)
 # Everything after the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+
+
+@app.callback()
+def options(
+    modules: Annotated[
+        list[str] | None,
+        typer.Option(
+            OPTION,
+            metavar="MODULE",
+            help="First import this module or .py file, which registers blocks. May be repeated.",
+        ),
+    ] = None,
+) -> None:
+    import_modules(modules or ())
 
 
 def run_command() -> None:

@@ -1,4 +1,4 @@
-"""Calls a function as soon as a script has imported PyTorch."""
+"""Calls a function as soon as a script has imported a module."""
 
 import sys
 from collections.abc import Callable
@@ -9,13 +9,12 @@ from typing import Any
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, is_awaited: Callable[[str], bool], callback: Callable[[], None]) -> None:
+        self.is_awaited = is_awaited
         self.callback = callback
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        # Where a module of ours is what imports PyTorch, the callback must wait for that module
-        # too, or it would find it half initialised.
-        if name != "torch" and not name.startswith("agrikern."):
+        if not self.is_awaited(name):
             return None
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
@@ -39,7 +38,17 @@ class _Finder(MetaPathFinder):
 
 
 def after_torch_import(callback: Callable[[], None]) -> None:
-    if "torch" in sys.modules:
+    # Where a module of ours is what imports PyTorch, the callback must wait for that module too,
+    # or it would find it half initialised.
+    _after("torch", lambda name: name == "torch" or name.startswith("agrikern."), callback)
+
+
+def after_import(module: str, callback: Callable[[], None]) -> None:
+    _after(module, module.__eq__, callback)
+
+
+def _after(module: str, is_awaited: Callable[[str], bool], callback: Callable[[], None]) -> None:
+    if module in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, _Finder(callback))
+        sys.meta_path.insert(0, _Finder(is_awaited, callback))

@@ -4,7 +4,9 @@ import atexit
 import builtins
 import os
 import pkgutil
+import shutil
 import sys
+import sysconfig
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
@@ -14,6 +16,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from agrikern.cli.import_hook import after_torch_import
+from agrikern.cli.imports import import_modules
+from agrikern.cli.workers import reach_ultralytics_workers
 
 NO_TRACE = "--no-trace"
 
@@ -51,6 +55,21 @@ class _Accelerator(ExitStack):
             _say("the script called no model of its own that could be accelerated")
 
 
+def _is_python(path: str) -> bool:
+    """Installers name the interpreter on the first line or, if its path is long, on the second."""
+    with open(path, "rb") as file:
+        head = b"".join(file.read(1024).splitlines()[:2])
+    return head.startswith(b"#!") and b"python" in head
+
+
+def find_script(name: str) -> str | None:
+    """A file, or a command such as `yolo`. Behind a shim on PATH, it is this Python's own."""
+    if os.path.isfile(name):
+        return name
+    commands = (shutil.which(name, path=path) for path in (None, sysconfig.get_path("scripts")))
+    return next((command for command in commands if command and _is_python(command)), None)
+
+
 def _load(path: str) -> tuple[ModuleType, CodeType, str]:
     """The empty `__main__` of a source file, a .pyc or a zip, its code, and its sys.path entry."""
     archive = pkgutil.get_importer(path)
@@ -69,7 +88,7 @@ def _load(path: str) -> tuple[ModuleType, CodeType, str]:
     return main, code, str(Path(path).resolve().parent)
 
 
-def run_script(script: str, arguments: Sequence[str]) -> None:
+def run_script(script: str, arguments: Sequence[str], imports: Sequence[str] = ()) -> None:
     """The script stays `__main__`, and accelerated, for its threads and its exit handlers."""
     main, code, folder = _load(os.path.join(os.getcwd(), script))
     vars(main).update(__builtins__=builtins, __annotations__={})
@@ -87,5 +106,11 @@ def run_script(script: str, arguments: Sequence[str]) -> None:
     accelerator = _Accelerator()
     atexit.register(accelerator.close)  # registered first, so it runs last
     after_torch_import(accelerator.start)
+    reach_ultralytics_workers(imports)
+    try:
+        import_modules(imports)
+    except ValueError as error:
+        _say(str(error))
+        sys.exit(2)
     exec(code, vars(main))
     atexit.register(accelerator.say_if_idle)  # by then the script's threads have ended

@@ -20,7 +20,7 @@ def load(path: str | PathLike[str]) -> Detector:
     No code of the host is needed, and none in the file is run.
     """
     path = Path(path)
-    if _is_ours(path):
+    if is_ours(path):
         return storage.read(path).model
     model, saved = _rebuild(path)
     try:
@@ -38,21 +38,24 @@ def load(path: str | PathLike[str]) -> Detector:
 def load_weights(path: str | PathLike[str]) -> Detector:
     """A model to take tensors from, and not to run: a host's saved settings are not read."""
     path = Path(path)
-    return storage.read(path).model if _is_ours(path) else _rebuild(path)[0]
+    return storage.read(path).model if is_ours(path) else _rebuild(path)[0]
 
 
-def _is_ours(path: Path) -> bool:
+def is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
     return is_safetensors or path.suffix == ".safetensors"
 
 
+def saved_model(path: Path) -> Any:
+    """Of a host's checkpoint, as records: its EMA, or else its model."""
+    content = pickles.read(path)
+    return (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
+
+
 def _rebuild(path: Path) -> tuple[Detector, dict[str, Any]]:
     """The model that the saved YAML gives, with the saved weights, and the saved modules."""
-    content = pickles.read(path)
-    saved: Any = (
-        (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
-    )
+    saved = saved_model(path)
     if not pickles.is_module(saved) or not isinstance(vars(saved).get("yaml"), dict):
         raise ModelError(
             f"{path}: holds no detector with its YAML. For a bare state dict, use "

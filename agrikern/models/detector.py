@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from agrikern import layers
 from agrikern.layers.base import Layer
-from agrikern.models.blocks import BLOCKS, Inputs
+from agrikern.models.blocks import Inputs
 from agrikern.models.budget import Budget
 from agrikern.models.grammar import Description, ModelError, Row, parse_value
 from agrikern.models.overrides import apply_overrides
+from agrikern.models.registry import REGISTERED, maker_of
 from agrikern.runtime.backend import use_backend
 
 PROBE_SIZE = 256  # rows are built against an empty batch of this size, to learn their shapes
@@ -66,13 +68,12 @@ class Detector(Layer):
     def _append(
         self, description: Description, row: Row, outputs: dict[int, Any], budget: Budget
     ) -> Any:
-        if row.module not in BLOCKS:
-            raise ValueError(f"unknown module {row.module!r}; known are {', '.join(BLOCKS)}")
+        make = maker_of(row.module)
         index, rows = len(self.model), [row.route] if isinstance(row.route, int) else row.route
         maps = [outputs[i] for i in rows]
         inputs = Inputs([x.shape[1] for x in maps], [PROBE_SIZE / x.shape[2] for x in maps])
         with budget:
-            layer: Any = BLOCKS[row.module](description, row, inputs)
+            layer: Any = make(description, row, inputs)
         if description.activation:
             _set_default_activation(layer, description.activation, row.arguments)
         layer.i, layer.f = index, row.sources
@@ -82,10 +83,9 @@ class Detector(Layer):
         self.save = sorted(
             {*self.save, *(i for i, f in zip(rows, written, strict=True) if f != -1)}
         )
-        with torch.no_grad(), use_backend("reference"):
-            output = layer.eval()(maps[0] if isinstance(row.route, int) else maps)
-        layer.train()
-        return output
+        # Many blocks reshape to -1, which an empty batch does not allow. Ours do not.
+        batch_size = int(row.module in REGISTERED)
+        return output_like(layer, maps[0] if isinstance(row.route, int) else maps, batch_size)
 
     @property
     def stride(self) -> Tensor:
@@ -114,6 +114,15 @@ class Detector(Layer):
             if key.startswith(prefix) and own_name(key) not in state_dict:
                 state_dict[own_name(key)] = state_dict.pop(key)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def output_like(layer: nn.Module, x: Any, batch_size: int) -> Any:
+    """An empty batch of what a new layer gives for maps like `x`, run on so many blank images."""
+    blank = tree_map_only(Tensor, lambda x: x.new_zeros((batch_size, *x.shape[1:])), x)
+    with torch.no_grad(), use_backend("reference"):
+        output = layer.eval()(blank)
+    layer.train()
+    return tree_map_only(Tensor, lambda y: y.new_empty((0, *y.shape[1:])), output)
 
 
 def own_name(name: str) -> str:

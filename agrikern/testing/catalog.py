@@ -4,13 +4,16 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
 
 from agrikern.layers import cases as layer_cases
 from agrikern.models import cases as model_cases
-from agrikern.models import create, load
+from agrikern.models import create, load, ultralytics_checkpoint
 from agrikern.models.catalog import is_checkpoint, is_yaml
 from agrikern.ops.dispatch import OPS
 from agrikern.parity.case import Case
+from agrikern.swap import accelerate
 
 
 def all_cases() -> list[Case]:
@@ -19,13 +22,17 @@ def all_cases() -> list[Case]:
     return [replace(c, name=f"{group}/{c.name}") for group, cases in groups.items() for c in cases]
 
 
+def _checkpoint(path: Path) -> Any:
+    network = ultralytics_checkpoint.read(path)
+    return load(path) if network is None else accelerate(network.requires_grad_())
+
+
 def file_case(path: str, timed: bool) -> Case:
     """A user's checkpoint or model YAML."""
-    model = create(path) if is_yaml(path) else load(path)
-    side = int(model.stride.max())
-    shape = (
-        (1, model.in_channels, 640, 640) if timed else (2, model.in_channels, 3 * side, 4 * side)
-    )
+    model = create(path) if is_yaml(path) else _checkpoint(Path(path))
+    side = max(int(model.stride.max()), 32)  # a classifier's is 1
+    channels = getattr(model, "in_channels", None) or model.yaml.get("channels", 3)
+    shape = (1, channels, 640, 640) if timed else (2, channels, 3 * side, 4 * side)
     return Case(
         f"model/{path}",
         lambda: copy.deepcopy(model),

@@ -50,7 +50,7 @@ class Workload:
                 result = module(*inputs)
             if self.setting.mode == "inference":
                 return result
-            outputs = float_tensors(result)
+            outputs = [y for y in float_tensors(result) if y.requires_grad]
             if not upstream:
                 upstream.extend(map(torch.randn_like, outputs))
             torch.autograd.backward(outputs, upstream)
