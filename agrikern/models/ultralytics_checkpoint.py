@@ -26,19 +26,20 @@ def read(path: Path) -> Any | None:
         raise ModelError(f"{path}: is ultralytics' checkpoint, so it needs: pip install ultralytics")
     importlib.import_module("ultralytics.nn.tasks")
     try:
-        return _revived(saved, {}).float().eval()
-    except LookupError as error:
-        raise ModelError(f"{path}: {error.args[0]}") from None
+        return revived(saved, done={}).float().eval()
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from None
 
 
-def _revived(saved: Any, done: dict[int, nn.Module]) -> nn.Module:
+def revived(saved: Any, done: dict[int, nn.Module]) -> nn.Module:
+    """The module that a record stands for. `done` keeps shared modules shared."""
     if id(saved) in done:
         return done[id(saved)]
     home = type(saved).__module__
     name = type(saved).__name__
     cls = vars(sys.modules[home]).get(name) if home in sys.modules else None
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
-        raise LookupError(
+        raise ModelError(
             f"holds a {home}.{name}, which is no block that has been imported. Install the "
             "ultralytics that saved it, or name the block's module in --import"
         )
@@ -46,12 +47,12 @@ def _revived(saved: Any, done: dict[int, nn.Module]) -> nn.Module:
     # What is left as a record is the trainer's, such as its loss, or a method that `fuse()` chose.
     state = {key: x for key, x in vars(saved).items() if not isinstance(x, pickles.Record)}
     state["_modules"] = {
-        key: None if child is None else _revived(child, done)
+        key: None if child is None else revived(child, done)
         for key, child in state["_modules"].items()
     }
     module.__setstate__(state)
     if "forward" in vars(saved):
         if not hasattr(cls, "forward_fuse"):
-            raise LookupError(f"holds a {name} whose forward was replaced")
+            raise ModelError(f"holds a {name} whose forward was replaced")
         vars(module)["forward"] = module.forward_fuse
     return module

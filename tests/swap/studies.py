@@ -55,6 +55,20 @@ class Heads(nn.Module):
         return (v @ logits.softmax(-1).mT).view(x.shape)
 
 
+class CroppedHeads(Heads):
+    """The forks' MHSA with `pos_emb=True`, which crops its position term for a smaller map."""
+
+    def forward(self, x):
+        q, k, v = (
+            f(x).flatten(2).unflatten(1, (self.heads, -1)) for f in (self.query, self.key, self.value)
+        )
+        logits = q.mT @ k
+        places = (self.rel_h + self.rel_w).flatten(3).mT @ q
+        if places.shape != logits.shape:
+            places = places[:, :, : logits.shape[2]]
+        return (v @ (logits + places).softmax(-1).mT).view(x.shape)
+
+
 class PaperHeads(nn.Module):
     """BoTNet's own attention, with its pixels × pixels bias written out."""
 

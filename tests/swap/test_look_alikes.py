@@ -123,6 +123,26 @@ def test_head_look_alikes(cls, reason):
     assert reason in agrikern.explain(agrikern.accelerate(cls([4, 8]).eval())).skipped[""]
 
 
+class WideGrids(host.Boxes):
+    """Casts its grids to float32, as YOLOv5 6.0 and 6.1 do."""
+
+    def decode(self, t, i):
+        centre = (t[..., :2] * 2 - 0.5 + self.cells[i].float()) * self.stride[i]
+        size = 4 * t[..., 2:4] ** 2 * (self.anchors[i] * self.stride[i]).view(2, 1, 1, 2).float()
+        return torch.cat([centre, size, t[..., 4:]], -1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_head_that_casts_its_grids_is_fused_where_that_keeps_its_dtype(dtype):
+    plain = WideGrids([4, 8]).to(dtype).eval()
+    fast = agrikern.accelerate(copy.deepcopy(plain))
+    maps = [torch.randn(2, width, 5, 3, dtype=dtype) for width in (4, 8)]
+    rows, expected = fast(list(maps))[0], plain(list(maps))[0]
+    assert (agrikern.explain(fast).accelerated.get("") == "head") == (dtype is torch.float32)
+    assert rows.dtype is expected.dtype
+    assert error(rows, expected) < (1e-5 if dtype is torch.float32 else 2e-2)
+
+
 def test_class_level_setting_changed_after_the_proof(model, image, monkeypatch):
     plain = copy.deepcopy(model)
     agrikern.accelerate(model)(image)

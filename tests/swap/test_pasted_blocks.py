@@ -62,6 +62,7 @@ VARIANTS = {
     "simam-given-its-width": ("simam", 0, lambda: studies.Energy(C)),
     "fork-mhsa": ("mhsa", 0, lambda: studies.Heads(C)),
     "port-mhsa": ("mhsa", 0, lambda: studies.Heads(C, (7, 10), heads=3)),
+    "fork-mhsa-with-positions": ("mhsa", 0, lambda: studies.CroppedHeads(C, (7, 10))),
     "paper-mhsa": ("mhsa", 0, lambda: studies.PaperHeads(C, (7, 10))),
     "gnconv": ("gnconv", 0, lambda: studies.Recursive(C, 4, s=1 / 3)),
     "horblock": ("horblock", 0, lambda: studies.Hor(C)),
