@@ -11,8 +11,17 @@ import matplotlib
 from tests.support import ROOT
 
 
+# A new network namespace has its loopback down, and torchrun waits for it for ever.
+WITH_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
 def _isolation():
-    command = ["unshare", "--map-root-user", "--net"]
+    command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", WITH_LOOPBACK]
     works = (
         shutil.which("unshare")
         and not subprocess.run([*command, "true"], capture_output=True, check=False).returncode

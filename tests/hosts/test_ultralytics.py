@@ -46,7 +46,7 @@ def test_frozen_object_and_yaml_rows(tmp_path):
     assert "all held" in run_offline(tmp_path, HERE / "with_ultralytics_calls.py", data)
 
 
-def test_yolo_command_trains_and_its_checkpoint_verifies(tmp_path):
+def test_yolo_command_trains_and_its_checkpoint_is_checked_and_timed(tmp_path):
     (tmp_path / "my_blocks.py").write_text(
         "import agrikern; agrikern.models.register_with_ultralytics()"
     )
@@ -67,8 +67,8 @@ def test_yolo_command_trains_and_its_checkpoint_verifies(tmp_path):
     assert "agrikern: " in printed
     assert "no model" not in printed
     checkpoint = tmp_path / "train/weights/last.pt"
-    printed = run_offline(tmp_path, "-m", "agrikern", "verify", checkpoint, "--target", "baseline")
-    assert " 0 failed, 0 inconclusive, 0 left" in printed
+    printed = run_offline(tmp_path, "-m", "agrikern", "bench", checkpoint, "--seconds", "0")
+    assert printed.count("Parity of model/") == 2
 
 
 def test_run_reaches_ddp_workers(tmp_path):

@@ -19,7 +19,7 @@ class Gate(nn.Module):
 
     def forward(self, x):
         y = self.conv(x)
-        return y * y.view(len(y), -1).mean(1).sigmoid()[:, None, None, None]
+        return y * y.view(y.shape[0], -1).mean(1).sigmoid()[:, None, None, None]
 
 
 @pytest.fixture(autouse=True)
