@@ -53,7 +53,9 @@ def _conv2d(
 ) -> Conv | None:
     if not _are_weights(weight, bias):
         return None
-    return Conv([Source(input)], Filter(weight), bias, Geometry.of(stride, padding, dilation, groups))
+    return Conv(
+        [Source(input)], Filter(weight), bias, Geometry.of(stride, padding, dilation, groups)
+    )
 
 
 def _interpolate(
@@ -127,7 +129,7 @@ class Emitter:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.batches: Value | None = None  # a norm's count, raised just before it normalises
+        self.batches: Any = None  # a norm's count, raised just before it normalises
 
     def finish(self) -> None:
         if self.batches is not None:

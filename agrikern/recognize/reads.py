@@ -108,7 +108,7 @@ class State:
         if cls is partial:
             return cls, self.visit((value.func, value.args, value.keywords), label)
         value = unwrapped(value)
-        if not isinstance(value, nn.Module) and is_pure(value):
+        if not isinstance(value, nn.Module) and (is_pure(value) or _is_stock_method(value)):
             return value
         if id(value) in self._seen:
             return "seen", self._seen[id(value)]
@@ -216,11 +216,16 @@ class State:
             raise Refusal(f"its {name} is a {type(value).__name__}")
         return self.visit(self.guard.entry(store, name), name)
 
+    def _is_plain_function(self, module: nn.Module) -> bool:
+        """Such as an activation that a class shares among its instances."""
+        is_empty = not any(vars(module)[name] for name in STORES)
+        return is_empty and is_torch_class(type(module)) and not self.guard.has_hooks(module)
+
     def _module(self, module: nn.Module, label: str) -> Key:
         cls = type(module)
         if module is not self._block:
             self._own = self._own or set(map(id, self._block.modules()))
-            if id(module) not in self._own:
+            if id(module) not in self._own and not self._is_plain_function(module):
                 raise Refusal(f"its forward reads {label}, a module that is not its own")
             self.guard.field(module, "__class__")
             if is_sealed(module):
@@ -235,7 +240,9 @@ class State:
             for name in ("_parameters", "_buffers"):
                 self.guard.members(members[name].keys(), label)
             children = tuple([(name, self.visit(x, name)) for name, x in module._modules.items()])
-        all_names = ((runs or self.reads.stock_code) and is_stock) or isinstance(module, nn.ParameterList | nn.ParameterDict)
+        all_names = ((runs or self.reads.stock_code) and is_stock) or isinstance(
+            module, nn.ParameterList | nn.ParameterDict
+        )
         tensors = [*module._parameters, *module._buffers] if runs else []
         held = [
             self._stored(members["_parameters" if n in module._parameters else "_buffers"], n)
@@ -248,6 +255,10 @@ class State:
             tuple(held),
             self._attributes(module, members, all_names),
         )
+
+
+def _is_stock_method(value: Any) -> bool:
+    return isinstance(value, FunctionType) and str(value.__module__).startswith("torch.nn.modules.")
 
 
 def _class_names(cls: type) -> list[str]:

@@ -38,29 +38,31 @@ def _unpacked_count(frame: FrameType) -> int | None:
 
 def _recorded(function: Callable[..., Any], is_reflected: bool = False) -> Any:
     def method(self: "Token", *others: Any) -> Any:
-        return self.recorder.apply(function, *((*others, self) if is_reflected else (self, *others)))
+        return self.recorder.apply(
+            function, *((*others, self) if is_reflected else (self, *others))
+        )
 
     return method
 
 
 def _refused(what: str) -> Any:
-    def method(self: Any, *_: Any) -> NoReturn:
+    def method(self: Any, *_: Any) -> None:
         self.recorder.refuse(f"its forward {what}")
 
     return method
 
 
 class Token(Tensor):
-    """Stands for a tensor, a size or a tuple of those. PyTorch's parser takes it for any of them."""
+    """Stands for a tensor, a size or a tuple of those. PyTorch takes it for any of them."""
 
     recorder: Recorder
     is_size = False
     is_rank = False  # or computed from one alone
 
-    shape = property(_recorded(shape_of))  # type: ignore[assignment]
-    dtype = property(_recorded(dtype_of))  # type: ignore[assignment]
-    device = property(_recorded(device_of))  # type: ignore[assignment]
-    ndim = property(_recorded(Tensor.dim))  # type: ignore[assignment]
+    shape = property(_recorded(shape_of))
+    dtype = property(_recorded(dtype_of))
+    device = property(_recorded(device_of))
+    ndim = property(_recorded(Tensor.dim))
     __bool__ = _refused("branches on the size or the values of a tensor")
     __len__ = __int__ = __index__ = __float__ = _refused("needs a size or a value as a number")
     __hash__ = __repr__ = _refused("looks a tensor or a size up, or prints it")

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,3 +161,39 @@ def check_bfloat16(draw):
 def test_bfloat16(data, level):
     with native.use_level(level):
         check_bfloat16(data.draw)
+
+
+@contextmanager
+def conv_precision(name):
+    """The user's setting for cuDNN's convs in fp32."""
+    before = torch.backends.cudnn.conv.fp32_precision
+    torch.backends.cudnn.conv.fp32_precision = name
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = before
+
+
+def check_tf32(device):
+    """With TF32 on, a 1×1 conv and its gradients are exact products of operands rounded to nearest.
+
+    Truncated operands would be off by 7e-4.
+    """
+
+    def rounded(x):
+        mantissa, exponent = torch.frexp(x.detach().double())
+        nearest = mantissa.sign() * (mantissa.abs() * 2**11 + 0.5).floor()
+        return torch.ldexp(nearest, exponent - 11).requires_grad_()
+
+    x, upstream = (channels_last(torch.randn(2, 24, 7, 9, device=device)) for _ in range(2))
+    weight = torch.randn(24, 24, 1, 1, device=device)
+    exact = rounded(x), rounded(weight)
+    y = conv_bn_act(x.requires_grad_(), weight.requires_grad_())
+    expected = F.conv2d(*exact)
+    grads = torch.autograd.grad(y, (x, weight), upstream)
+    expected_grads = torch.autograd.grad(expected, exact, rounded(upstream))
+    assert error([y, *grads], [expected, *expected_grads]) < 1e-5
+
+    with torch.no_grad():
+        x.view(torch.int32)[0, 0, 0, 0] = 0x7FFFFFFF  # the NaN that a GPU makes
+        assert conv_bn_act(x, weight)[0, :, 0, 0].isnan().all()

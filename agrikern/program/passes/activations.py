@@ -7,13 +7,14 @@ from torch import Tensor
 
 from agrikern.ops.activation import KINDS, Activation
 from agrikern.ops.norm_act import NormAct
-from agrikern.program.ir import Node, Segment, Value
+from agrikern.program.ir import Node, Operand, Segment, Value
 from agrikern.program.nodes import Add
 from agrikern.program.traced import Traced
 
-PARTS = frozenset(
-    "add sub mul div truediv neg exp sigmoid tanh softplus erf clamp clip clamp_min hardtanh".split()  # noqa: SIM905
-)
+PARTS = {
+    *("add", "sub", "mul", "div", "truediv", "neg", "exp", "sigmoid", "tanh", "softplus", "erf"),
+    *("clamp", "clip", "clamp_min", "hardtanh"),
+}
 TOLERANCE = 1e-7  # PyTorch's own hard sigmoid has 1/6 in fp32
 
 
@@ -40,7 +41,7 @@ def _activation_of(x: Value, nodes: list[Node]) -> Activation | None:
 def name_activations(segment: Segment) -> Segment:
     readers = segment.readers()
     # For each value that is a function of one other: that one, and the nodes between them.
-    formulas: dict[Value, tuple[Value, list[Node]]] = {}
+    formulas: dict[Value, tuple[Operand, list[Node]]] = {}
     nodes: list[Node] = []
     for node in segment.nodes:
         nodes.append(node)
@@ -52,7 +53,8 @@ def name_activations(segment: Segment) -> Segment:
         formula = [*parts, node]
         inside = set(map(id, formula))
         is_private = all(id(reader) in inside for part in parts for reader in readers[part.output])
-        activation = parts and is_private and not x.is_weight and _activation_of(x, formula)
+        is_new = parts or type(node.op) is Traced
+        activation = is_new and is_private and not x.is_weight and _activation_of(x, formula)
         if activation:
             named = Node(NormAct(x, activation=activation), node.outputs, node.block)
             nodes = [*(other for other in nodes if id(other) not in inside), named]
