@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agrikern import detect, layers, models, ops, testing
+    from agrikern.detect.predictor import Predictor
     from agrikern.models import load
     from agrikern.program.replay import use_replay
     from agrikern.runtime.backend import use_backend
     from agrikern.swap import accelerate, explain, freeze, restore
 
 __all__ = [
+    "Predictor",
     "accelerate",
     "detect",
     "explain",
@@ -31,6 +33,7 @@ __all__ = [
 
 _PACKAGES = ("detect", "layers", "models", "ops", "parity", "runtime", "swap", "testing")
 _FUNCTIONS = {
+    "Predictor": "detect.predictor",
     "accelerate": "swap",
     "explain": "swap",
     "freeze": "swap",

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from agrikern.cli.bench import bench
+from agrikern.cli.export import export
 from agrikern.cli.info import info
 from agrikern.cli.output import say
 from agrikern.cli.predict import predict
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (info, verify, bench, train, val, predict, prepare):
+for command in (info, verify, bench, train, val, predict, export, prepare):
     app.command()(command)
 # Everything after the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(run)

@@ -1,14 +1,10 @@
 """What the commands of the `detect` extra share."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-Checkpoint = Annotated[
-    Path, typer.Argument(exists=True, dir_okay=False, help="Ours, YOLOv5's or YOLOv7's.")
-]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 ImageSize = Annotated[
     int | None,
@@ -24,9 +20,3 @@ Overlap = Annotated[
     float,
     typer.Option(min=0, max=0.75, help="The least share that neighbouring tiles have in common."),
 ]
-
-
-def need_detect_extra() -> None:
-    for module in ("PIL", "matplotlib", "faster_coco_eval"):
-        if not importlib.util.find_spec(module):
-            raise ValueError(f"this command needs {module}: pip install 'agrikern[detect]'")

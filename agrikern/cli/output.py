@@ -67,7 +67,7 @@ def _bar() -> Iterator[Progress]:
         yield bar
 
 
-def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+def progress(items: Iterable[T], total: int | None, label: str) -> Iterator[T]:
     with _bar() as bar:
         yield from bar.track(items, total, description=label)
 

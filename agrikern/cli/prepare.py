@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from agrikern.cli.options import Overlap, need_detect_extra
+from agrikern.cli.options import Overlap
 from agrikern.cli.output import progress, say
+from agrikern.detect.extras import need_extra
 
 Csv = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="The CSV of that split.")
@@ -40,7 +41,7 @@ def prepare(
     seed: int = 0,
 ) -> None:
     """Write a YOLO dataset: tiles of large photos, or a converted Global Wheat Head CSV."""
-    need_detect_extra()
+    need_extra("detect")
     from agrikern.detect import wheat
     from agrikern.detect.dataset import Dataset, Split
     from agrikern.detect.preparation import Slicing, write_dataset

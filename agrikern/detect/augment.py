@@ -10,8 +10,7 @@ from torch.utils import data
 
 from agrikern.detect.dataset import Sample
 from agrikern.detect.labels import centered
-from agrikern.detect.photos import resized
-from agrikern.models.letterboxing import GREY
+from agrikern.models.letterboxing import GREY, resized
 
 SCALE, SHIFT, FLIP = 0.5, 0.1, 0.5
 HSV_GAINS = (0.015, 0.7, 0.4)

@@ -8,6 +8,10 @@ from typing import NamedTuple
 from agrikern.detect.photos import SUFFIXES, UNREADABLE_SUFFIXES
 
 RUN_MARKER = ".agrikern"  # in every folder that train, val and predict write
+VIDEO_SUFFIXES = {
+    *(".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mjpeg"),
+    *(".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"),
+}
 
 
 class Listing(NamedTuple):
@@ -68,6 +72,12 @@ def count_skipped(others: Iterable[Path], runs: Iterable[Path]) -> Counter[str]:
 
 def phrases(notes: Counter[str]) -> list[str]:
     return [f"{count} {phrase}" for phrase, count in notes.items() if count]
+
+
+def is_video(path: Path) -> bool:
+    """A video file, a camera or a named pipe."""
+    has_suffix = path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
+    return has_suffix or path.is_char_device() or path.is_fifo()
 
 
 def gather_photos(places: Iterable[Path]) -> tuple[list[Path], Counter[str]]:

@@ -1,6 +1,6 @@
 """YOLOv5's and YOLOv7's detection losses, with the hosts' arguments and results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,9 @@ DEFAULTS = {
     "label_smoothing": 0.0,
 }
 MIN_PADDED_TARGETS = 256
+
+# From predicted and true corner boxes, [n, 4] in cells, to n losses of the form 1 − IoU + penalty.
+BoxLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class FocalLoss(nn.Module):
@@ -93,10 +96,13 @@ class _Read(torch.autograd.Function):
 class ComputeLoss:
     """YOLOv5's loss. It reads `model.hyp` and the head's anchors, and never waits for a GPU.
 
-    `box_loss` is "ciou" or "siou". The default is the one in the model's YAML, or else "ciou".
+    `box_loss` is "ciou", "siou" or a `BoxLoss` function. The default is the one in the model's
+    YAML, or else "ciou". A function sees real matches only, which costs a GPU one wait.
     """
 
-    def __init__(self, model: Any, autobalance: bool = False, box_loss: str | None = None) -> None:
+    def __init__(
+        self, model: Any, autobalance: bool = False, box_loss: str | BoxLoss | None = None
+    ) -> None:
         # The hosts set `hyp` and `gr` on the DDP wrapper, where there is one.
         outer, parallel = (
             model,
@@ -106,8 +112,10 @@ class ComputeLoss:
         self.hyp = DEFAULTS | getattr(model, "hyp", {}) | getattr(outer, "hyp", {})
         self.gr = getattr(outer, "gr", 1.0)  # the IoU's share in the objectness target
         self.box_loss = box_loss or getattr(model, "yaml", {}).get("box_loss", "ciou")
-        if self.box_loss not in KINDS:
-            raise ValueError(f"box_loss must be one of {', '.join(KINDS)}, got {self.box_loss!r}")
+        if self.box_loss not in KINDS and not callable(self.box_loss):
+            raise ValueError(
+                f"box_loss must be one of {', '.join(KINDS)} or a function, got {self.box_loss!r}"
+            )
         self.head = model.model[-1]
         levels = len(self.head.anchors)
         balance = (4.0, 1.0, 0.4) if levels == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)[:levels]
@@ -121,6 +129,8 @@ class ComputeLoss:
         `targets` is [T, 6]: image, class, and centre and size as shares of the image.
         """
         targets, anchors, grids = self._prepare(predictions, targets)
+        if callable(self.box_loss):  # a user's code may have state, so it is never replayed
+            return self._total([*predictions, targets, anchors, *grids], compact=True)
         if not cuda_graphs.GraphPool.serves(targets.device) or needs_reference(*predictions):
             return self._total([*predictions, targets, anchors, *grids], compact=targets.is_cpu)
         # Rows of zeros match no anchor, and leave few sizes for the graphs to be recorded at.
@@ -175,6 +185,19 @@ class ComputeLoss:
             logits, targets, gamma, 0.25 if gamma else None, self.hyp[weight], reduction
         )
 
+    def _box_losses(self, boxes: Tensor, truths: Tensor) -> Tensor:
+        if not callable(self.box_loss):
+            return loss_of_boxes(boxes, truths, self.box_loss)
+        if not len(boxes):
+            return boxes.sum(1)
+        losses = self.box_loss(boxes, truths)
+        if not isinstance(losses, Tensor) or losses.shape not in ((len(boxes),), (len(boxes), 1)):
+            got = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise ValueError(f"box_loss must give one loss a box, ({len(boxes)},), got {got}")
+        if boxes.requires_grad and not losses.requires_grad:
+            raise ValueError("box_loss must be differentiable in the predicted boxes")
+        return losses.flatten().to(boxes.dtype)
+
     def _terms(
         self,
         predictions: Sequence[Tensor],
@@ -190,7 +213,7 @@ class ComputeLoss:
                 grids.sizes.index_select(0, matches.level),
             )
             truths = corners(matched[:, 2:4] * sizes - matches.cell, matched[:, 4:6] * sizes)
-            misses = loss_of_boxes(predicted_boxes(logits, matches, anchors), truths, self.box_loss)
+            misses = self._box_losses(predicted_boxes(logits, matches, anchors), truths)
             shares = _shares(matches, misses)
             box = misses.dot(shares)
 

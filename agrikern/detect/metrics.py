@@ -1,5 +1,6 @@
 """COCO's average precision, and precision and recall at the confidence with the best F1."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,14 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from torch import Tensor
 
+from agrikern.models.nms import box_iou
+
 RECALLS = np.arange(1001) / 1000  # every tenth is one of COCO's
 CONFIDENCES = np.linspace(0, 1, 1000)
+CONFUSION_IOU = 0.5
+
+# Counts by (labelled class, detected class). None is the background.
+Confusion = Counter[tuple[int | None, int | None]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Scores:
     mean: Score  # over the classes that have labels
     classes: list[Score]
     confidence: float
+    confusion: Confusion  # at that confidence
 
     @property
     def fitness(self) -> float:
@@ -98,11 +106,32 @@ def score(found: Sequence[Tensor], truths: Sequence[Tensor], names: Sequence[str
         return Score(name, int(labels), precision, recall, f1, ap50, ap50_95, curve.tolist())
 
     classes = [row(names[k], counts[k], table[i], average[0, :, i]) for i, k in enumerate(present)]
+    confidence = float(CONFIDENCES[best])
     return Scores(
-        row("all", counts.sum(), table.mean(0), average[0].mean(1)),
-        classes,
-        float(CONFIDENCES[best]),
+        mean=row("all", counts.sum(), table.mean(0), average[0].mean(1)),
+        classes=classes,
+        confidence=confidence,
+        confusion=_confusion(found, truths, confidence),
     )
+
+
+def _confusion(found: Sequence[Tensor], truths: Sequence[Tensor], confidence: float) -> Confusion:
+    """By falling score, a detection takes the free label that it overlaps most, of any class."""
+    counts: Confusion = Counter()
+    for detections, labels in zip(found, truths, strict=True):
+        kept = detections[detections[:, 4] >= confidence]
+        kept = kept[kept[:, 4].argsort(descending=True, stable=True)]
+        iou = box_iou(kept[:, :4], labels[:, :4])
+        close = iou >= CONFUSION_IOU
+        overlaps = zip(close.nonzero().tolist(), iou[close].tolist(), strict=True)
+        missed = dict(enumerate(labels[:, 5].long().tolist()))
+        unmatched = dict(enumerate(kept[:, 5].long().tolist()))
+        for (row, label), _ in sorted(overlaps, key=lambda pair: (pair[0][0], -pair[1])):
+            if row in unmatched and label in missed:
+                counts[missed.pop(label), unmatched.pop(row)] += 1
+        counts.update((labelled, None) for labelled in missed.values())
+        counts.update((None, detected) for detected in unmatched.values())
+    return counts
 
 
 def _at_least(scores: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reads and resizes photos. A photo is a uint8 [3, H, W] tensor, as a viewer shows it."""
+"""Reads photos. A photo is a uint8 [3, H, W] tensor, as a viewer shows it."""
 
 import warnings
 from pathlib import Path
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from agrikern.detect.bit_depth import load_as_8_bit
+from agrikern.models.letterboxing import fitted, resized
 
 # Documents, icons, films and data arrays. Pillow hands some of them to outside programs.
 NOT_PHOTOS = {"BUFR", "CUR", "EPS", "FITS", "GRIB", "HDF5", "ICNS", "ICO", "IPTC", "MPEG", "WMF"}
@@ -98,23 +98,5 @@ def photo_size(path: Path) -> tuple[int, int]:
     return decode_photo(path, longer_side=1).size
 
 
-def fitted(size: tuple[int, int], longer_side: int) -> tuple[int, int]:
-    first, second = (max(round(side * longer_side / max(size)), 1) for side in size)
-    return first, second
-
-
-def resized(photo: Tensor, size: tuple[int, ...], antialias: bool = True) -> Tensor:
-    """To (height, width). PyTorch's fast uint8 kernel wants channels-last."""
-    if photo.shape[1:] == size:
-        return photo
-    batch = photo[None].contiguous(memory_format=torch.channels_last)
-    return F.interpolate(batch, size, mode="bilinear", antialias=antialias)[0]
-
-
 def as_image(photo: Tensor) -> Image.Image:
     return Image.fromarray(photo.permute(1, 2, 0).contiguous().numpy())
-
-
-def as_input(photos: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """From uint8 [B, H, W, 3] to a channels-last [B, 3, H, W] in [0, 1]."""
-    return photos.to(device, non_blocking=True).permute(0, 3, 1, 2).to(dtype).div_(255)

@@ -1,84 +1,90 @@
-"""Finds the objects in one photo, whole or in tiles, and draws them."""
+"""Runs a Predictor over photos and videos, and writes what it finds into a folder."""
 
-import colorsys
-import io
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
+from agrikern.detect.drawing import annotate, save_picture
+from agrikern.detect.photos import DataError, read_photo
+from agrikern.detect.predictor import Detections, Predictor
+from agrikern.detect.preparation import unique_stems
+from agrikern.detect.report import Report
 
-from agrikern.detect.inference import Finder, rescaled
-from agrikern.detect.photos import as_image, fitted, resized
-from agrikern.detect.tiles import merge, tile_grid
-from agrikern.models.storage import write_atomically
-
-MAX_JPEG_SIDE = 65_500
+SAVE_SECONDS = 60  # the most work on photos that a killed run loses
 
 
-def find_whole(finder: Finder, photo: Tensor, size: int) -> Tensor:
-    shape = photo.shape[2], photo.shape[1]
-    small = resized(photo, fitted(shape, size)[::-1])
-    return rescaled(finder([small])[0], small, shape)
+@dataclass(frozen=True)
+class Prediction:
+    predictor: Predictor
+    report: Report
+    folder: Path
+    pictures: bool
+    save: Callable[[], None]  # writes the report
+    warn: Callable[[str], None]
+    progress: Callable[[Iterable[Any], int | None, str], Iterable[Any]]
 
+    def run(self) -> None:
+        photos = self.report.photos
+        videos = self.report.videos
+        next_save = time.monotonic()
+        named = zip(photos, unique_stems(photos), strict=True)
+        for path, stem in self.progress(named, len(photos), "photos"):
+            if time.monotonic() >= next_save:
+                self.save()
+                next_save = time.monotonic() + SAVE_SECONDS
+            self._attempt(self._photo, path, stem)
+        for path, stem in zip(videos, unique_stems(videos), strict=True):
+            self._attempt(self._video, path, stem)
 
-def find_in_tiles(
-    finder: Finder, photo: Tensor, side: int, overlap: float, size: int, batch_size: int
-) -> Tensor:
-    """A tile of `side` pixels goes to the network at `size`."""
-    tiles, found = tile_grid((photo.shape[2], photo.shape[1]), side, overlap), []
-    shape = tiles[0][2], tiles[0][3]
-    scaled = tuple(max(round(length * size / side), 1) for length in shape[::-1])
-    for first in range(0, len(tiles), batch_size):
-        batch = tiles[first : first + batch_size]
-        crops = [
-            resized(photo[:, top:bottom, left:right], scaled) for left, top, right, bottom in batch
-        ]
-        for tile, crop, boxes in zip(batch, crops, finder(crops), strict=True):
-            found.append(rescaled(boxes, crop, shape) + torch.tensor((*tile[:2] * 2, 0, 0)))
-    return merge(tiles, found)
+    def _attempt(self, job: Callable[[Path, str], dict[str, Any]], path: Path, stem: str) -> None:
+        try:
+            self.report.results[path] = job(path, stem)
+        except Exception as error:  # whatever one input does, the others are still done
+            message = str(error) if isinstance(error, DataError) else f"{path}: {error!r}"
+            self.report.errors[path] = message
+            self.warn(message)
 
+    def _found(self, frame: Any, path: Path) -> Detections:
+        found = self.predictor(frame)
+        if found.truncated and not self.predictor.max_detections:
+            raise DataError(f"{path}: too crowded to count at once; use --tile, or a smaller one")
+        return found
 
-def describe(boxes: Tensor, names: Mapping[int, str]) -> dict[str, Any]:
-    counts, rows = dict.fromkeys(names.values(), 0), []
-    for *corners, confidence, label in boxes.tolist():
-        counts[name := names[int(label)]] += 1
-        box = [round(x, 2) for x in corners]
-        rows.append(
-            {"class": int(label), "name": name, "confidence": round(confidence, 4), "box": box}
-        )
-    return {
-        "count": len(rows),
-        "counts": {name: n for name, n in counts.items() if n},
-        "boxes": rows,
-    }
+    def _photo(self, path: Path, stem: str) -> dict[str, Any]:
+        photo = read_photo(path)
+        found = self._found(photo, path)
+        if found.truncated:
+            self.warn(f"{path}: has more objects than were kept")
+        picture = save_picture(annotate(photo, found), self.folder, stem) if self.pictures else None
+        return {"picture": picture, **found.as_dict()}
 
+    def _video(self, path: Path, stem: str) -> dict[str, Any]:
+        from agrikern.detect.video import VideoReader, VideoResults
 
-def drawable(name: str, label: int) -> str:
-    """The built-in fonts have Latin letters only."""
-    return name if name.isascii() and name.isprintable() else f"class {label}"
-
-
-def annotate(photo: Tensor, boxes: Tensor, names: Mapping[int, str]) -> Image.Image:
-    image, line = as_image(photo), max(round(max(photo.shape) / 1500), 1)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(8 + 3 * line)
-    for *corners, confidence, label in reversed(boxes.tolist()):
-        hue = (0.55 + 0.618 * label) % 1  # by the golden ratio, so neighbouring classes differ
-        colour = tuple(round(255 * x) for x in colorsys.hsv_to_rgb(hue, 0.7, 1))
-        text = f"{drawable(names[int(label)], int(label))} {confidence:.2f}"
-        place = corners[0], max(corners[1] - 10 - 3 * line, 0)
-        pen.rectangle(corners, outline=colour, width=line + 1)
-        pen.rectangle(pen.textbbox(place, text, font), fill=colour)
-        pen.text(place, text, "black", font)
-    return image
-
-
-def save_picture(image: Image.Image, folder: Path, stem: str) -> str:
-    """Returns the file's name: a JPEG, or a PNG if it is too long for one."""
-    suffix, format_name = ("jpg", "JPEG") if max(image.size) <= MAX_JPEG_SIDE else ("png", "PNG")
-    content = io.BytesIO()
-    image.save(content, format=format_name, quality=90)
-    write_atomically(folder / f"{stem}.{suffix}", content.getvalue())
-    return f"{stem}.{suffix}"
+        boxes = self.folder / f"{stem}.jsonl"
+        video = self.folder / f"{stem}.mp4" if self.pictures else None
+        truncated = 0
+        with (
+            closing(VideoReader(path)) as reader,
+            closing(VideoResults(boxes=boxes, video=video, rate=reader.rate)) as results,
+        ):
+            entry: dict[str, Any] = {
+                "annotated": video and video.name,
+                "boxes": boxes.name,
+                "frames": 0,
+            }
+            self.report.started[path] = entry
+            self.save()
+            try:
+                for frame in self.progress(reader, reader.length, path.name):
+                    found = self._found(frame.pixels, path)
+                    results.add(frame, found)
+                    truncated += found.truncated
+            finally:
+                entry["frames"] = results.frames
+        if truncated:
+            self.warn(f"{path}: {truncated} frames have more objects than were kept")
+        return entry

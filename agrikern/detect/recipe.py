@@ -1,14 +1,16 @@
 """YOLOv5's recipe: the settings of a run, its optimiser and schedule, and the weight average."""
 
 import copy
+import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from agrikern.detect.losses import ComputeLoss, ComputeLossOTA
+from agrikern.detect.losses import BoxLoss, ComputeLoss, ComputeLossOTA
 from agrikern.layers import IDetect
 from agrikern.models import Detector
 from agrikern.parity.case import NORMS
@@ -17,6 +19,7 @@ NOMINAL_BATCH = 64
 MOMENTUM, WARM_MOMENTUM, WARM_BIAS_RATE = 0.937, 0.8, 0.1
 WEIGHT_DECAY, FINAL_RATE, MAX_GRADIENT = 5e-4, 0.01, 10.0
 WARM_EPOCHS, MIN_WARM_BATCHES = 3, 100
+SCHEDULES = ("linear", "cosine")
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,29 @@ class Settings:
     batch_size: int = 16  # over all ranks
     learning_rate: float = 0.01
     schedule: str = "linear"
-    box_loss: str | None = None
+    box_loss: str | BoxLoss | None = None
     focal_gamma: float = 0.0
     amp: bool | None = None
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("epochs", 1), ("image_size", 1), ("batch_size", 1), ("seed", 0)):
+            if not isinstance(value := getattr(self, name), int) or value < least:
+                raise ValueError(f"{name} must be an integer from {least} on, got {value!r}")
+        for name in ("learning_rate", "focal_gamma"):
+            if not isinstance(value := getattr(self, name), int | float) or not value >= 0:
+                raise ValueError(f"{name} must be a number from 0 on, got {value!r}")
+        if self.schedule not in SCHEDULES:
+            raise ValueError(f"schedule must be {' or '.join(SCHEDULES)}, got {self.schedule!r}")
+
+
+def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as files hold them. Of a function, that is its name."""
+
+    def name_of(function: Any) -> str:
+        return f"{getattr(function, '__name__', type(function).__name__)}()"
+
+    return json.loads(json.dumps(settings, default=name_of))
 
 
 def make_loss(model: Any, settings: Settings) -> ComputeLoss:
@@ -98,7 +120,7 @@ class Schedule:
         return self._accumulation(warmth)
 
 
-class Average:
+class ModelEMA:
     """An exponential moving average of all floating-point state. It is what is scored and saved."""
 
     def __init__(self, model: Detector) -> None:

@@ -1,4 +1,4 @@
-"""The content of predictions.json. At any moment, each photo is a result or a failure."""
+"""The content of predictions.json. At any moment, each input is a result or a failure."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,38 +6,52 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-NOT_REACHED = "the run was interrupted before this photo"
+NOT_REACHED = "the run was interrupted before this {kind} was done"
 
 
 @dataclass(frozen=True)
 class Report:
     photos: Sequence[Path]
-    results: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    videos: Sequence[Path]
+    results: dict[Path, dict[str, Any]] = field(default_factory=dict)  # of the inputs that are done
     errors: dict[Path, str] = field(default_factory=dict)
+    started: dict[Path, dict[str, Any]] = field(default_factory=dict)  # videos, as far as they got
 
     @property
     def remaining(self) -> int:
-        return len(self.photos) - len(self.results) - len(self.errors)
+        return len(self.photos) + len(self.videos) - len(self.results) - len(self.errors)
+
+    @property
+    def images(self) -> list[dict[str, Any]]:
+        done = filter(self.results.__contains__, self.photos)
+        return [{"image": str(path), **self.results[path]} for path in done]
 
     @property
     def counts(self) -> Counter[str]:
-        return sum((Counter(result["counts"]) for result in self.results.values()), Counter())
+        """Of the photos. A video shows one object in many frames."""
+        return sum((Counter(image["counts"]) for image in self.images), Counter())
 
     def content(self) -> dict[str, Any]:
         return {
             "interrupted": self.remaining > 0,
             "counts": self.counts,
-            "images": [{"image": str(path), **result} for path, result in self.results.items()],
+            "images": self.images,
+            "videos": [{"video": str(path), **entry} for path, entry in self.started.items()],
             "failures": [
-                {"image": str(path), "error": self.errors.get(path, NOT_REACHED)}
-                for path in self.photos
+                {kind: str(path), "error": self.errors.get(path, NOT_REACHED.format(kind=kind))}
+                for kind, paths in (("image", self.photos), ("video", self.videos))
+                for path in paths
                 if path not in self.results
             ],
         }
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{count} {name}" for name, count in self.counts.most_common())
-        sentences = [f"Found {counts or 'nothing'} in {len(self.results)} images."]
+        sentences = []
+        if self.photos:
+            counts = ", ".join(f"{count} {name}" for name, count in self.counts.most_common())
+            sentences.append(f"Found {counts or 'nothing'} in {len(self.images)} images.")
+        for path, entry in self.started.items():
+            sentences.append(f"Searched {entry['frames']} frames of {path}.")
         if self.errors:
             sentences.append(f"{len(self.errors)} failed.")
         if self.remaining:

@@ -64,7 +64,29 @@ def exclusive(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def write_history(history: Sequence[Mapping[str, float]], path: Path) -> None:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerows([list(history[0]), *([f"{x:.6g}" for x in row.values()] for row in history)])
-    write_atomically(path, text.getvalue().encode())
+def best_of(path: Path) -> Path:
+    """The best checkpoint of a run's folder. Any other path is taken for a checkpoint."""
+    if not path.is_dir():
+        return path
+    if not (path / BEST).is_file():
+        raise ValueError(f"{path}: has no {BEST}, so it is no run, or has not finished an epoch")
+    return path / BEST
+
+
+def _cell(value: str | float) -> str:
+    if isinstance(value, str):  # a spreadsheet would run text that starts as a formula does
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def write_csv(rows: Sequence[Mapping[str, str | float]], path: Path) -> None:
+    """The last row names the columns: a resumed run's first epochs may lack some."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[-1]))
+    writer.writeheader()
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
+    content = text.getvalue().encode(errors="backslashreplace")
+    if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+        path.write_bytes(content)
+    else:
+        write_atomically(path.resolve(), content)

@@ -1,260 +1,122 @@
-"""The training loop."""
+"""Starts or resumes a run of training."""
 
-import math
-import os
-import random
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
-
 from agrikern.detect import runs
-from agrikern.detect.augment import TrainingImages, collate
-from agrikern.detect.dataset import Dataset, Split
-from agrikern.detect.inference import Finder
-from agrikern.detect.photos import DataError, as_input
-from agrikern.detect.plots import plot_curves
-from agrikern.detect.ranks import Ranks
-from agrikern.detect.recipe import MAX_GRADIENT, Average, Schedule, Settings, make_loss
-from agrikern.detect.start import Start, share_without_anchor, starting_model
-from agrikern.detect.validation import THRESHOLDS, validate
-from agrikern.models import Detector, storage
-from agrikern.models.unfolding import calibrate
-
-PLOT_SECONDS = 120  # drawing the curves takes a noticeable part of a short epoch
+from agrikern.detect.networks import pick_device
+from agrikern.detect.ranks import joined
+from agrikern.detect.recipe import Settings, as_json
+from agrikern.detect.trainer import Context, Trainer, without_progress
+from agrikern.models import storage
+from agrikern.models.catalog import is_name
+from agrikern.ops.box_loss.reference import KINDS
 
 
 @dataclass(frozen=True)
-class Context:
-    """What may differ between a run and its resumption."""
+class Run:
+    folder: Path
+    history: list[dict[str, float]]  # the rows of results.csv
 
-    ranks: Ranks
-    workers: int | None = None
-    say: Callable[[str], None] = print
-    progress: Callable[[Iterable[Any], int, str], Iterable[Any]] = lambda items, *_: items
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / runs.BEST
+
+    @property
+    def best(self) -> dict[str, float]:
+        """The row of the epoch that `checkpoint` is from."""
+        return max(reversed(self.history), key=lambda row: row["fitness"])
 
 
-def _cache_bytes(ranks: Ranks) -> int:
-    """A quarter of the memory, or of a container's limit, shared between the ranks here."""
-    free, limit = (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        Path("/sys/fs/cgroup/memory.max"),
+def train(
+    model: str | PathLike[str] | None = None,
+    data: str | PathLike[str] | None = None,
+    *,
+    out: str | PathLike[str] = "runs/train",
+    resume: bool = False,
+    device: str = "auto",
+    workers: int | None = None,
+    say: Callable[[str], None] = print,
+    progress: Callable[[Iterable[Any], int, str], Iterable[Any]] = without_progress,
+    **settings: Any,
+) -> Run:
+    """Trains a model's name, a YAML or a checkpoint on a data.yaml, as `agrikern train` does.
+
+    `settings` are the fields of `Settings`, and None leaves one at its default. `say` gets each
+    line of the log, and `progress` wraps an epoch's batches, with their count and a label.
+    """
+    known = [field.name for field in fields(Settings)]
+    if unknown := settings.keys() - known:
+        raise TypeError(f"train has no setting {min(unknown)!r}; they are {', '.join(known)}")
+    given = {"model": model, "data": data, **settings}
+    given = {key: value for key, value in given.items() if value is not None}
+    for key in given.keys() & {"model", "data", "weights"}:
+        if key != "model" or not is_name(given[key]):
+            given[key] = str(Path(given[key]).absolute())
+    with joined(pick_device(str(device))) as ranks:
+        context = Context(ranks, workers, say=lambda _: None)
+        if ranks.leads:
+            context = Context(ranks, workers, say=say, progress=progress)
+        return _run(given, context, out=Path(out), resume=resume)
+
+
+def _run(given: dict[str, Any], context: Context, out: Path, resume: bool) -> Run:
+    """The trainer holds the process group, and is released here, before the group is destroyed."""
+    ranks = context.ranks
+    folder, stored = ranks.from_leader(lambda: _find_run(given, out) if resume else (None, None))
+    if stored:
+        settings = stored.training["settings"]
+        if callable(given.get("box_loss")):
+            settings = settings | {"box_loss": given["box_loss"]}
+    elif {"model", "data"} <= given.keys():
+        settings = given
+    else:
+        raise ValueError(
+            f"found no run to resume at {out}" if resume else "train needs a model and --data"
+        )
+    trainer = Trainer(Settings(**settings), context, stored)
+    folder = folder or ranks.from_leader(lambda: runs.new_folder(out))
+    action = f"resuming after epoch {len(trainer.history)}" if stored else "training"
+    context.say(f"{action} in {folder}")
+    with runs.exclusive(folder) if ranks.leads else nullcontext():
+        trainer.run(folder)
+    run = Run(folder=folder, history=ranks.from_leader(lambda: trainer.history))
+    context.say(
+        f"best: epoch {run.best['epoch']}, mAP@0.5 {run.best['map50']:.3f}, "
+        f"mAP@0.5:0.95 {run.best['map50_95']:.3f}, in {run.checkpoint}"
     )
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        free = min(free, int(text))
-    return free // 4 // ranks.on_this_machine
+    return run
 
 
-class _Batches:
-    """This rank's share of each batch of the current epoch. Every rank gets as many images."""
-
-    def __init__(self, count: int, settings: Settings, ranks: Ranks) -> None:
-        self.count, self.settings, self.ranks, self.epoch = count, settings, ranks, 0
-
-    def __len__(self) -> int:
-        return math.ceil(self.count / self.settings.batch_size)
-
-    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
-        order = list(range(self.count))
-        random.Random(f"{self.settings.seed} {self.epoch}").shuffle(order)
-        order += (order * self.ranks.count)[: -self.count % self.ranks.count]
-        for first in range(0, len(order), self.settings.batch_size):
-            mine = order[first : first + self.settings.batch_size][
-                self.ranks.index :: self.ranks.count
-            ]
-            yield [(self.epoch, index) for index in mine]
-
-
-class Trainer:
-    def __init__(
-        self, settings: Settings, context: Context, resumed: storage.Stored | None = None
-    ) -> None:
-        """Checks all the data before it returns."""
-        self.settings, self.context, ranks = settings, context, context.ranks
-        if settings.batch_size % ranks.count:
+def _find_run(given: dict[str, Any], out: Path) -> tuple[Path | None, storage.Stored | None]:
+    """The run that the model argument names, or else the newest at `out`."""
+    named = Path(given.get("model", ""))
+    folder = named.parent if named.name == runs.LAST else named
+    if named.is_absolute() and (folder / runs.LAST).is_file():
+        given = {key: value for key, value in given.items() if key != "model"}
+    elif found := runs.runs_at(out):
+        folder = found[0]
+    else:
+        return None, None
+    stored = storage.read(folder / runs.LAST)
+    if not stored.training:
+        raise ValueError(f"{folder / runs.LAST}: holds weights only, and no run to resume")
+    settings = stored.training["settings"]
+    if "data" in given and not Path(settings["data"]).exists():  # it has moved
+        settings["data"] = given["data"]
+    for key, value in as_json(given).items():
+        if value != (started_with := settings.get(key, getattr(Settings, key, None))):
             raise ValueError(
-                f"the batch size must be a multiple of the {ranks.count} ranks, got "
-                f"{settings.batch_size}"
+                f"{folder} was started with {key.replace('_', ' ')} {started_with}, not {value}, "
+                "and a resumed run keeps its settings"
             )
-        dataset = Dataset.read(Path(settings.data))
-        self.names, self.history = dataset.names, list[dict[str, float]]()
-        if resumed and list(resumed.model.names.values()) != self.names:
-            raise DataError(f"{dataset.file}: its classes have changed since the run began")
-        model, restored_norms = (
-            Start(resumed.model, [])
-            if resumed
-            else ranks.from_leader(lambda: starting_model(settings, self.names, context.say))
+    if settings.get("box_loss") not in (None, *KINDS) and not callable(given.get("box_loss")):
+        raise ValueError(
+            f"{folder} was started with the box loss {settings['box_loss']}. Pass that function "
+            "again: agrikern.detect.train(folder, resume=True, box_loss=...)"
         )
-        self.model: Detector = model.to(ranks.device)
-        self.val = self._read(dataset, "val", _cache_bytes(ranks) // 4) if ranks.leads else None
-        train = self._read(dataset, "train", _cache_bytes(ranks))
-        if (share := share_without_anchor(model, train.samples, settings.image_size)) > 0.02:
-            context.say(
-                f"{share:.0%} of the boxes fit no anchor. For small objects, try `agrikern prepare "
-                "--tile`"
-            )
-
-        on_gpu, self.batches = (
-            ranks.device.type == "cuda",
-            _Batches(len(train.samples), settings, ranks),
-        )
-        cores = len(os.sched_getaffinity(0)) // ranks.on_this_machine
-        workers = (
-            context.workers
-            if context.workers is not None
-            else min(cores - 1 if on_gpu else cores // 8, 8)
-        )
-        self.loader = DataLoader(
-            TrainingImages(train.samples, settings.image_size, settings.seed),
-            batch_sampler=self.batches,
-            num_workers=max(workers, 0),
-            collate_fn=collate,
-            pin_memory=on_gpu,
-            persistent_workers=workers > 0,
-            generator=torch.Generator(),
-        )
-        if restored_norms:
-            images, _ = next(iter(self.loader))
-            calibrate(self.model, restored_norms, as_input(images, ranks.device))
-        self.amp = on_gpu if settings.amp is None else settings.amp
-        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.amp and on_gpu)
-        self.schedule, self.average = (
-            Schedule(self.model, settings, len(self.batches)),
-            Average(self.model),
-        )
-        if resumed:
-            self._restore(resumed)
-        self.loss = make_loss(self.model, settings)
-        self.network: Any = (
-            nn.parallel.DistributedDataParallel(self.model) if ranks.count > 1 else self.model
-        )
-
-    def _read(self, dataset: Dataset, name: str, cache_bytes: int) -> Split:
-        split = dataset.split(name, self.settings.image_size, cache_bytes)
-        if not any(len(sample.boxes) for sample in split.samples):
-            raise DataError(f"{dataset.file}: the {name} split has no boxes")
-        self.context.say(f"{name}: {split}")
-        return split
-
-    def _snapshot(self) -> storage.Stored:
-        tensors = {f"model/{name}": x for name, x in self.model.state_dict().items()}
-        for name, parameter in self.model.named_parameters():
-            if (
-                momentum := self.schedule.optimizer.state.get(parameter, {}).get("momentum_buffer")
-            ) is not None:
-                tensors[f"momentum/{name}"] = momentum
-        state = {
-            "settings": asdict(self.settings),
-            "history": self.history,
-            "updates": self.average.updates,
-            "scaler": self.scaler.state_dict(),
-        }
-        return storage.Stored(self.average.model, state, tensors)
-
-    def _restore(self, stored: storage.Stored) -> None:
-        self.model.load_state_dict(
-            {name: stored.tensors[f"model/{name}"] for name in self.model.state_dict()}
-        )
-        for name, parameter in self.model.named_parameters():
-            if (momentum := stored.tensors.get(f"momentum/{name}")) is not None:
-                self.schedule.optimizer.state[parameter]["momentum_buffer"] = momentum.to(
-                    parameter.device, copy=True
-                )
-        self.history, self.average.updates = stored.training["history"], stored.training["updates"]
-        if stored.training["scaler"]:
-            self.scaler.load_state_dict(stored.training["scaler"])
-
-    def _train_epoch(self, epoch: int) -> Tensor:
-        """Returns the mean of the three loss terms. The last batch always ends a step."""
-        ranks, optimizer, count = self.context.ranks, self.schedule.optimizer, len(self.batches)
-        totals, waiting, self.batches.epoch = torch.zeros(3, device=ranks.device), 0, epoch
-        torch.manual_seed(hash((self.settings.seed, epoch, ranks.index)))  # for dropped paths
-        self.network.train()
-        batches = self.context.progress(
-            self.loader, count, f"epoch {epoch + 1}/{self.settings.epochs}"
-        )
-        for index, (images, targets) in enumerate(batches):
-            waiting += 1
-            steps = waiting >= self.schedule.advance(epoch, index) or index == count - 1
-            with nullcontext() if steps or ranks.count == 1 else self.network.no_sync():
-                with torch.autocast(ranks.device.type, enabled=self.amp):
-                    loss, terms = self.loss(
-                        self.network(as_input(images, ranks.device)),
-                        targets.to(ranks.device, non_blocking=True),
-                    )
-                self.scaler.scale(loss * ranks.count).backward()
-            totals += terms[:3]
-            if steps:
-                self.scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT, foreach=True)
-                self.scaler.step(optimizer)
-                self.scaler.update()
-                optimizer.zero_grad()
-                self.average.update(self.model)
-                waiting = 0
-        return ranks.mean(totals / count)
-
-    def run(self, folder: Path) -> None:
-        """Trains the epochs that are left. Writing `last` is what completes an epoch."""
-        plotted = -math.inf
-        if self.val and not self.history:
-            storage.write(folder / runs.LAST, self._snapshot())
-        for epoch in range(len(self.history), self.settings.epochs):
-            start = time.perf_counter()
-            terms = self._train_epoch(epoch)
-            if not (
-                terms.isfinite().all()
-                and all(x.isfinite().all() for x in self.average.model.parameters())
-            ):
-                raise ValueError(
-                    f"the loss is not finite in epoch {epoch + 1}; the checkpoints are from "
-                    "before. Try a lower --learning-rate, or --no-amp"
-                )
-            if self.val:
-                self._record(epoch, terms.tolist(), self.val, start, folder)
-                if time.perf_counter() - plotted > PLOT_SECONDS:
-                    plot_curves(self.history, folder / "curves.png")
-                    plotted = time.perf_counter()
-        if self.val:
-            runs.write_history(self.history, folder / "results.csv")
-            plot_curves(self.history, folder / "curves.png")
-
-    def _record(
-        self, epoch: int, terms: list[float], val: Split, start: float, folder: Path
-    ) -> None:
-        settings, finder = self.settings, Finder(self.average.model, THRESHOLDS)
-        scores = validate(
-            finder,
-            val.samples,
-            self.names,
-            settings.image_size,
-            settings.batch_size // self.context.ranks.count,
-        )
-        row = {
-            "epoch": epoch + 1,
-            **dict(zip(("box_loss", "obj_loss", "cls_loss"), terms, strict=True)),
-            "precision": scores.mean.precision,
-            "recall": scores.mean.recall,
-            "map50": scores.mean.ap50,
-            "map50_95": scores.mean.ap50_95,
-            "fitness": scores.fitness,
-            "learning_rate": self.schedule.current_rate,
-            "seconds": time.perf_counter() - start,
-        }
-        if all(scores.fitness >= earlier["fitness"] for earlier in self.history):
-            storage.write(folder / runs.BEST, storage.Stored(self.average.model, None, {}))
-        self.history.append(row)
-        storage.write(folder / runs.LAST, self._snapshot())
-        runs.write_history(self.history, folder / "results.csv")
-        shown = (
-            f"{key} {value:.4g}"
-            for key, value in row.items()
-            if key not in ("fitness", "learning_rate")
-        )
-        self.context.say("  ".join(shown))
+    return folder, stored

@@ -3,6 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
+from agrikern.models.ablations import with_changes
 from agrikern.models.detector import Detector
 from agrikern.models.grammar import ModelError, read_yaml
 
@@ -21,21 +22,33 @@ NAMES = (
 )
 
 
+def is_name(model: object) -> bool:
+    """One of NAMES, perhaps with changes, as in yolov5s+ghost+cbam."""
+    if not isinstance(model, str):
+        return False
+    base, *changes = model.split("+")
+    return base in NAMES and all(map(str.isalnum, changes))
+
+
 def is_yaml(model: str) -> bool:
     return Path(model).suffix.lower() in (".yaml", ".yml")
 
 
 def is_checkpoint(model: str) -> bool:
     """By its suffix, or by being any other file than a YAML."""
-    is_file = model not in NAMES and not is_yaml(model) and Path(model).is_file()
+    is_file = not is_name(model) and not is_yaml(model) and Path(model).is_file()
     return is_file or Path(model).suffix.lower() in (".pt", ".pth", ".safetensors")
 
 
 def create(model: str | PathLike[str], num_classes: int | None = None) -> Detector:
-    """Builds a model with fresh weights, from one of NAMES or from the path of a YAML."""
-    if isinstance(model, str) and model in NAMES:
-        size = YOLOV5_SIZES.get(model.removeprefix("yolov5"))
-        config = read_yaml(CONFIGS / f"{'yolov5' if size else model}.yaml")
+    """Builds a model with fresh weights, from a name or from the path of a YAML."""
+    if is_name(model):
+        base, *changes = str(model).split("+")
+        size = YOLOV5_SIZES.get(base.removeprefix("yolov5"))
+        family = "yolov5" if size else base
+        config = read_yaml(CONFIGS / f"{family}.yaml")
+        if changes:
+            config = with_changes(config, family, changes)
         if size:
             config["depth_multiple"], config["width_multiple"] = size
     elif Path(model).is_file():

@@ -26,6 +26,29 @@ class Placement(NamedTuple):
         return out
 
 
+def fitted(size: tuple[int, int], longer_side: int) -> tuple[int, int]:
+    first, second = (max(round(side * longer_side / max(size)), 1) for side in size)
+    return first, second
+
+
+def resized(photo: Tensor, size: tuple[int, ...], antialias: bool = True) -> Tensor:
+    """A uint8 [C, H, W] photo at (height, width). Only the CPU has a kernel for uint8."""
+    if photo.shape[1:] == size:
+        return photo
+    if not photo.is_cpu:
+        wide = F.interpolate(photo[None].float(), size, mode="bilinear", antialias=antialias)
+        return wide[0].round_().byte()
+    # The kernel reads planes or interleaved pixels in place, and anything else slowly.
+    layout = torch.contiguous_format if photo.is_contiguous() else torch.channels_last
+    batch = photo[None].contiguous(memory_format=layout)
+    return F.interpolate(batch, size, mode="bilinear", antialias=antialias)[0]
+
+
+def as_input(photos: Tensor, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """From uint8 [B, H, W, 3] to a channels-last [B, 3, H, W] in [0, 1]. It travels as uint8."""
+    return photos.to(device, non_blocking=True).permute(0, 3, 1, 2).to(dtype).div_(255)
+
+
 def letterbox(photo: Tensor, size: int = 640, stride: int | None = 32) -> tuple[Tensor, Placement]:
     """Scales a uint8 [C, H, W] photo so that its longer side is `size`, and pads it with grey.
 
@@ -53,9 +76,9 @@ def letterbox(photo: Tensor, size: int = 640, stride: int | None = 32) -> tuple[
         raise ValueError(f"size and stride must be positive, got {size} and {stride}")
     height, width = photo.shape[1:]
     scale = size / max(height, width)
-    scaled = [max(round(side * scale), 1) for side in (height, width)]
-    image = F.interpolate(photo[None].float(), scaled, mode="bilinear")[0].round_()
+    scaled = fitted((height, width), size)
+    image = resized(photo, scaled, antialias=False)
     pad_y, pad_x = (size - side if stride is None else -side % stride for side in scaled)
     left, top = pad_x // 2, pad_y // 2
     image = F.pad(image, (left, pad_x - left, top, pad_y - top), value=GREY)
-    return image / 255, Placement(scale, left, top, width, height)
+    return image.contiguous().float().div_(255), Placement(scale, left, top, width, height)

@@ -1,6 +1,10 @@
-"""Non-maximum suppression, in plain PyTorch on any device. It never gives up on an image."""
+"""Non-maximum suppression, which never gives up on an image.
 
-from collections.abc import Sequence
+Every step depends on the data, so a GPU's rows come to the CPU in one copy, which is the one wait.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,23 +23,47 @@ def box_iou(a: Tensor, b: Tensor) -> Tensor:
     return overlap / ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - overlap)
 
 
+@functools.cache
+def _torchvision_nms() -> Callable[[Tensor, Tensor, float], Tensor] | None:
+    try:
+        from torchvision.ops import nms
+
+        nms(torch.zeros(0, 4, device="cpu"), torch.zeros(0, device="cpu"), 0.5)
+    except Exception:  # absent, or built for another PyTorch, which fails in many ways
+        return None
+    return nms
+
+
+def _clashes(a: Tensor, b: Tensor, threshold: float, agnostic: bool) -> Tensor:
+    close = box_iou(a[:, :4], b[:, :4]) > threshold
+    return close if agnostic else close & (a[:, 5, None] == b[:, 5])
+
+
+def _survivors(block: Tensor, threshold: float, agnostic: bool) -> Tensor:
+    """A mask of the rows that no better survivor overlaps."""
+    if nms := _torchvision_nms():
+        stays = torch.zeros_like(block[:, 0], dtype=torch.bool)
+        groups = torch.zeros_like(block[:, 5]) if agnostic else block[:, 5]
+        for group in groups.unique():
+            members = (groups == group).nonzero()[:, 0]
+            # Ranks for scores, so that ties keep their order.
+            stays[members[nms(block[members, :4], -members.float(), threshold)]] = True
+        return stays
+    beats = _clashes(block, block, threshold, agnostic).triu_(1)
+    # Each round settles at least the next box, and the fixed point is the greedy result.
+    stays = torch.ones_like(block[:, 0], dtype=torch.bool)
+    while not stays.equal(settled := ~beats[stays].any(0)):
+        stays = settled
+    return stays
+
+
 def _suppress(found: Tensor, threshold: float, agnostic: bool, limit: int) -> Tensor:
-    """Greedy suppression of [n, 6] rows that are sorted by score."""
-
-    def clashes(a: Tensor, b: Tensor) -> Tensor:
-        close = box_iou(a[:, :4], b[:, :4]) > threshold
-        return close if agnostic else close & (a[:, 5, None] == b[:, 5])
-
+    """Greedy suppression of [n, 6] rows that are sorted by score. It stops at the limit."""
     kept = found[:0]
     for block in found.split(BLOCK):
-        block = block[~clashes(kept, block).any(0)]
-        beats = clashes(block, block).triu_(1)
-        # A box stays unless a better one that stays overlaps it. Each round settles at least the
-        # next box, and the fixed point is the greedy result.
-        stays = torch.ones_like(block[:, 0], dtype=torch.bool)
-        while not stays.equal(settled := ~beats[stays].any(0)):
-            stays = settled
-        kept = torch.cat((kept, block[stays]))
+        if len(kept):
+            block = block[~_clashes(kept, block, threshold, agnostic).any(0)]
+        kept = torch.cat((kept, block[_survivors(block, threshold, agnostic)]))
         if len(kept) >= limit:
             break
     return kept[:limit]
@@ -57,13 +85,16 @@ def _rows_of(prediction: Any) -> Tensor:
         raise ValueError(f"prediction must be [batch, rows, 5 + classes] from eval mode, got {got}")
     if any(isinstance(part, dict | Tensor) for part in rest):
         raise _other_format("it comes with the outputs of another kind of head")
+    return rows
+
+
+def _check_rows(rows: Tensor) -> None:
     _check_probabilities(rows[..., 4], "an objectness")
     # End-to-end heads give (x1, y1, x2, y2, score, class). No sigmoid is 0 at a detection.
     if rows.shape[2] == 6:
         last = rows[..., 5]
         if last.equal(last.round()) and (rows[..., 4][last == 0] > 0).any():
             raise _other_format("its last column holds class numbers")
-    return rows
 
 
 def _check_probabilities(values: Tensor, name: str) -> None:
@@ -87,7 +118,9 @@ def non_max_suppression(
 
     A row is (x1, y1, x2, y2, score, class), and a score is objectness × class probability.
     """
-    rows = _rows_of(prediction)
+    given = _rows_of(prediction)
+    rows = given.cpu()
+    _check_rows(rows)
     for name, value in (("confidence", confidence), ("iou", iou)):
         if not 0 <= value <= 1:
             raise ValueError(f"{name} must be between 0 and 1, got {value}")
@@ -113,4 +146,4 @@ def non_max_suppression(
         center, half = image[row[order], :2], image[row[order], 2:4] / 2
         found = torch.cat((center - half, center + half, score[:, None], label[order, None]), 1)
         results.append(_suppress(found, iou, agnostic, max_detections))
-    return results
+    return [found.to(given.device, non_blocking=True) for found in results]

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from agrikern.cli.output import write_json
-from agrikern.detect import inference, prediction
+from agrikern.detect import predictor
 from agrikern.models import create, storage
 
 MODEL = """
@@ -45,9 +45,9 @@ def names(entries):
 
 
 def fail_on_second_photo(monkeypatch, failure):
-    find_whole = prediction.find_whole
-    steps = iter([find_whole, failure, find_whole])
-    monkeypatch.setattr(prediction, "find_whole", lambda *a, **k: next(steps)(*a, **k))
+    run_batch = predictor.Predictor.run_batch
+    steps = iter([run_batch, failure, run_batch])
+    monkeypatch.setattr(predictor.Predictor, "run_batch", lambda *a, **k: next(steps)(*a, **k))
 
 
 def test_every_photo_is_a_result_or_a_failure(photos, command, written):
@@ -124,7 +124,7 @@ def test_count_has_no_silent_limit(options, count, truncated, photos, command, w
 
 
 def test_photo_beyond_the_capacity_of_nms_fails(photos, command, written, monkeypatch):
-    monkeypatch.setattr(inference, "MAX_CANDIDATES", 60)
+    monkeypatch.setattr(predictor, "MAX_CANDIDATES", 60)
     assert command(PREDICT)[0] == 1
     assert "too crowded" in written()["failures"][0]["error"]
 

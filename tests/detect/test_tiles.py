@@ -5,12 +5,14 @@ from itertools import pairwise
 import pytest
 import torch
 
+from agrikern import Predictor
 from agrikern.detect.dataset import Dataset
+from agrikern.detect.networks import Outputs
 from agrikern.detect.photos import read_photo
-from agrikern.detect.prediction import find_in_tiles
 from agrikern.detect.preparation import boxes_in
 from agrikern.detect.tiles import tile_grid
 from agrikern.detect.wheat import read_wheat
+from agrikern.models import create
 
 
 @pytest.mark.parametrize("size", [(6000, 4000), (640, 641), (100, 2000)])
@@ -23,19 +25,20 @@ def test_grid_covers_the_photo_with_overlap(size):
         assert all(a[1] - b[0] >= 128 for a, b in pairwise(spans))
 
 
-def perfect_finder(crops):
-    """Each object has a value of its own in the photo, and its class is that value's parity."""
-    found = []
-    for crop in crops:
-        places = {
-            value: (crop[0] == value).nonzero().T for value in crop[0].unique().tolist() if value
-        }
-        boxes = [
-            [x.min(), y.min(), x.max() + 1, y.max() + 1, 0.9, value % 2]
-            for value, (y, x) in places.items()
-        ]
-        found.append(torch.tensor(boxes).view(-1, 6))
-    return found
+class PerfectNetwork:
+    """Each object has a value of its own in the photo."""
+
+    stride = 4
+
+    def __call__(self, images):
+        rows = torch.zeros(len(images), 256, 6)
+        for found, image in zip(rows, images[..., 0], strict=True):
+            for value in set(image.unique().tolist()) - {0}:
+                places = (image == value).nonzero().flip(1)
+                low = places.amin(0)
+                high = places.amax(0) + 1
+                found[value] = torch.tensor([*(low + high) / 2, *(high - low), 1, 0.9])
+        return Outputs(rows=rows, logits=[])
 
 
 def test_objects_on_seams_are_counted_once_and_whole():
@@ -53,7 +56,9 @@ def test_objects_on_seams_are_counted_once_and_whole():
     photo = torch.zeros(3, 180, 260, dtype=torch.uint8)
     for index, (x1, y1, x2, y2) in enumerate(objects):
         photo[:, y1:y2, x1:x2] = 2 + 2 * index
-    found = find_in_tiles(perfect_finder, photo, 100, 0.2, 100, batch_size=4)
+    predictor = Predictor(create("yolov5n", 1), tile=100, batch_size=4)
+    predictor.network = PerfectNetwork()
+    found = predictor(photo).rows
     assert sorted(map(tuple, found[:, :4].int().tolist())) == sorted(objects)
 
 

@@ -15,11 +15,11 @@ import torch
 
 import agrikern
 from agrikern.detect import recipe, runs
-from agrikern.detect.photos import as_input
 from agrikern.detect.ranks import Ranks
 from agrikern.detect.start import starting_model
-from agrikern.detect.training import Context, Trainer
+from agrikern.detect.trainer import Context, Trainer
 from agrikern.models import ModelError, storage
+from agrikern.models.letterboxing import as_input
 from tests.models.pickling import save_as_host
 from tests.orchard import write_dataset
 from tests.support import ROOT, error, kernels_run, randomized, run_python
@@ -134,7 +134,7 @@ def test_killed_run_resumes_to_the_same_weights(line, command, tmp_path):
     assert all(torch.equal(x, tensors[1][name]) for name, x in tensors[0].items())
 
 
-@pytest.mark.parametrize("fatal_write", range(1, 8))
+@pytest.mark.parametrize("fatal_write", range(1, 9))
 def test_crash_at_any_write_loses_no_whole_epoch(fatal_write, line, command, tmp_path, monkeypatch):
     writes = iter(range(1, 99))
     with monkeypatch.context() as patch:
