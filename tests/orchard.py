@@ -36,3 +36,10 @@ def write_dataset(folder, train=16, val=8, size=(96, 128)):
     splits = "".join(f"{split}: {folder / 'images' / split}\n" for split in ("train", "val"))
     (folder / "data.yaml").write_text(f"{splits}nc: 2\nnames: [red, yellow]\n")
     return folder / "data.yaml"
+
+
+def red_square(left, top, side=16, size=(96, 128)):
+    """A black RGB array with one red square."""
+    frame = torch.zeros(*size, 3, dtype=torch.uint8).numpy()
+    frame[top : top + side, left : left + side, 0] = 255
+    return frame

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -30,12 +30,13 @@ from agrikern.swap import restore
 OPSET = 18  # the oldest that PyTorch's exporter writes without converting
 MAX_BYTES = 2**31  # of a protobuf message
 TOLERANCE = 1e-3  # norm-wise, for each of COLUMNS
+LEAST_SCALE = 1e-3  # ONNX Runtime's sigmoid is off by 1e-7, however small its value
 # Apart, since the centres' hundreds of pixels would hide any error in a score.
 COLUMNS = {
-    "centres": slice(0, 2),
-    "sizes": slice(2, 4),
+    "centre": slice(0, 2),
+    "size": slice(2, 4),
     "objectness": slice(4, 5),
-    "class probabilities": slice(5, None),
+    "class": slice(5, None),
 }
 
 
@@ -102,6 +103,26 @@ def _quiet_exporter() -> Iterator[None]:
         logging.disable(level)
 
 
+def _layer_norm(
+    x: Any,
+    shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    """Without a weight, as in SAC's filter, it is written out, since only then is it folded."""
+    from onnxscript import opset18 as op
+
+    if weight is not None:
+        return op.LayerNormalization(x, weight, bias, axis=-len(shape), epsilon=eps)[0]
+    axes = op.Constant(value_ints=list(range(-len(shape), 0)))
+    centred = op.Sub(x, op.ReduceMean(x, axes))
+    variance = op.ReduceMean(op.Mul(centred, centred), axes)
+    normal = op.Div(centred, op.Sqrt(op.Add(variance, op.Constant(value_float=eps))))
+    return normal if bias is None else op.Add(normal, bias)
+
+
 def _traced(model: Detector, stride: int) -> Any:
     """An onnx.ModelProto."""
     import onnxscript.optimizer
@@ -123,6 +144,7 @@ def _traced(model: Detector, stride: int) -> Any:
                 output_names=[ONNX_OUTPUT],
                 dynamic_shapes=(sizes,),
                 opset_version=OPSET,
+                custom_translation_table={torch.ops.aten.layer_norm.default: _layer_norm},
                 dynamo=True,
                 verbose=False,
             )
@@ -146,6 +168,10 @@ def _traced(model: Detector, stride: int) -> Any:
     return proto
 
 
+def _rms(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt()
+
+
 def _checked(network: OnnxNetwork, model: Detector) -> float:
     """Against the unfolded model in plain PyTorch, at two shapes other than the traced one."""
     generator = torch.Generator().manual_seed(0)
@@ -159,12 +185,12 @@ def _checked(network: OnnxNetwork, model: Detector) -> float:
         if not expected.isfinite().all():
             raise ModelError("the model's own outputs are not finite, so no file was written")
         for name, columns in COLUMNS.items():
-            scale = expected[..., columns].norm().clamp(min=1e-6)  # a sigmoid may saturate at 0
-            error = float((rows[..., columns] - expected[..., columns]).norm() / scale)
+            scale = _rms(expected[..., columns]).clamp(min=LEAST_SCALE)
+            error = float(_rms(rows[..., columns] - expected[..., columns]) / scale)
             if not error <= TOLERANCE:
                 raise ModelError(
-                    f"in ONNX Runtime at {width}×{height}, the {name} are off by {error:.1e}, and "
-                    f"{TOLERANCE:.0e} is allowed, so no file was written"
+                    f"in ONNX Runtime at {width}×{height}, the {name} values are off by {error:.1e}, "
+                    f"and {TOLERANCE:.0e} is allowed, so no file was written"
                 )
             errors.append(error)
     return max(errors)

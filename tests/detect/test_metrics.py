@@ -33,3 +33,11 @@ def test_nothing_found_and_more_than_a_hundred_found():
     crowd = rows(*((20 * i, 0.5, 0) for i in range(150)))
     assert score([rows()], [crowd], ["a"]).mean.ap50 == 0
     assert score([crowd], [crowd], ["a"]).mean.ap50_95 == pytest.approx(1)
+
+
+def test_confusion_counts_each_label_and_each_confident_detection_once():
+    truths = [rows((0, 1, 0), (20, 1, 0), (40, 1, 1), (60, 1, 1))]
+    # A hit and its duplicate, the wrong class, a hit, and a false alarm below the confidence.
+    found = [rows((0, 0.9, 0), (1, 0.8, 0), (20, 0.7, 1), (40, 0.6, 1), (90, 0.1, 1))]
+    confusion = score(found, truths, ["a", "b"]).confusion
+    assert confusion == {(0, 0): 1, (None, 0): 1, (0, 1): 1, (1, 1): 1, (1, None): 1}

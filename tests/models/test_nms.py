@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from agrikern.models import letterbox, non_max_suppression
+from agrikern.models import letterbox, nms, non_max_suppression
 from agrikern.models.nms import box_iou
 
 
@@ -25,6 +25,16 @@ def one_at_a_time(rows, confidence, iou, agnostic, multi_label):
     return torch.stack(kept)
 
 
+@pytest.fixture(params=["torchvision", "own"])
+def _either_kernel(request, monkeypatch):
+    if request.param == "own":
+        monkeypatch.setattr(nms, "_torchvision_nms", lambda: None)
+    else:
+        pytest.importorskip("torchvision")
+        assert nms._torchvision_nms()
+
+
+@pytest.mark.usefixtures("_either_kernel")
 @pytest.mark.parametrize("agnostic", [False, True])
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_equals_greedy_suppression(agnostic, multi_label):
@@ -36,6 +46,7 @@ def test_equals_greedy_suppression(agnostic, multi_label):
         torch.testing.assert_close(result, one_at_a_time(image, 0.1, 0.4, agnostic, multi_label))
 
 
+@pytest.mark.usefixtures("_either_kernel")
 def test_equal_iou_survives_and_options_apply():
     rows = torch.tensor(
         [[[2, 1, 4, 2, 1, 0.9, 0], [1, 1, 2, 2, 1, 0.8, 0], [1, 1, 2, 2, 1, 0, 0.7]]]
@@ -65,6 +76,14 @@ def test_letterbox_and_back(stride, shape, top):
     assert image[0, top - 1 : top + 1, 0].tolist() == pytest.approx([114 / 255, 1])
     boxes = placement.to_photo(torch.tensor([[-5.0, top + 16, 160, 999, 0.5]]))
     assert boxes[0].tolist() == pytest.approx([0, 30, 300, 200, 0.5])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_letterbox_is_within_one_level_of_resizing_in_floats(interleaved):
+    photo = torch.randint(256, (300, 500, 3)).byte().permute(2, 0, 1)
+    image, _ = letterbox(photo if interleaved else photo.contiguous(), 160)
+    exact = torch.nn.functional.interpolate(photo[None].float(), (96, 160), mode="bilinear")[0]
+    assert (255 * image - exact).abs().max() < 1.01
 
 
 @pytest.mark.parametrize("shape", [(480, 640, 3), (480, 640, 1), (20, 30, 4), (64, 48, 10)])
