@@ -7,9 +7,9 @@ import typer
 from agrikern import detect
 from agrikern.cli.options import Device, Out
 from agrikern.cli.output import progress, say
-from agrikern.detect.recipe import SCHEDULES, Settings
+from agrikern.detect.recipe import Settings
 
-Schedule = StrEnum("Schedule", SCHEDULES)
+Schedule = StrEnum("Schedule", ["linear", "cosine"])
 BoxLoss = StrEnum("BoxLoss", ["ciou", "siou"])
 
 

@@ -96,7 +96,9 @@ def val(
     records = [_record(path, result) for path, result in results.items()]
     write_json(json, **(records[0] if len(files) == 1 else {}), models=records)
     if csv:
-        rows = [{"model": str(path), **result.summary()} for path, result in results.items()]
+        rows: list[Any] = [
+            {"model": str(path), **result.summary()} for path, result in results.items()
+        ]
         runs.write_csv(rows, csv)
     folder = runs.new_folder(out)
     _draw(results, folder, in_subfolders=len(files) > 1)

@@ -112,8 +112,9 @@ def _layer_norm(
     cudnn_enable: bool = True,
 ) -> Any:
     """Without a weight, as in SAC's filter, it is written out, since only then is it folded."""
-    from onnxscript import opset18 as op
+    import onnxscript
 
+    op: Any = onnxscript.opset18
     if weight is not None:
         return op.LayerNormalization(x, weight, bias, axis=-len(shape), epsilon=eps)[0]
     axes = op.Constant(value_ints=list(range(-len(shape), 0)))

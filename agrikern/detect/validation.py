@@ -144,7 +144,7 @@ def evaluate(
     loss: ComputeLoss | None = None,
 ) -> Evaluation:
     found = []
-    truths = []
+    truths: list[Tensor] = []
     seconds = 0.0
     terms = []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
