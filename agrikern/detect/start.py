@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from agrikern.detect.dataset import Sample
 from agrikern.detect.losses import DEFAULTS
 from agrikern.detect.recipe import Settings
-from agrikern.layers import Detect
+from agrikern.layers import Conv, Detect, IDetect, SAConv2d
 from agrikern.models import Detector, create, load
 from agrikern.models.catalog import is_checkpoint
 from agrikern.models.checkpoint import load_weights
@@ -18,6 +19,7 @@ from agrikern.models.transfer import Transfer, transfer
 # Related ones share a tenth of the parameters of each, or else half of the smaller one's.
 MIN_SHARE_OF_EACH = 0.1
 MIN_SHARE_OF_ONE = 0.5
+SMALL_GAMMA = 0.1
 
 
 class Start(NamedTuple):
@@ -54,6 +56,8 @@ def starting_model(settings: Settings, names: Sequence[str], say: Callable[[str]
         if not settings.weights:  # a host's autoanchor changes the buffers, and not the YAML
             for name, anchors in head.named_buffers(recurse=False):
                 anchors.copy_(source.model[-1].get_buffer(name))
+    elif isinstance(head, IDetect):
+        _start_nearly_linear(model)
     if not head.anchors.all():
         raise ValueError(f"{settings.model}: its anchors are a count; list their sizes in pixels")
     stride = int(model.stride.max())
@@ -65,6 +69,17 @@ def starting_model(settings: Settings, names: Sequence[str], say: Callable[[str]
     model.names = dict(enumerate(names))
     model.image_size = settings.image_size
     return Start(model, restored_norms)
+
+
+def _start_nearly_linear(model: Detector) -> None:
+    """YOLOv7 has no residuals, so each BN and SiLU magnifies the gradient on its way to the stem.
+
+    At γ = 1 its norm is near 1,000, and clipping that to 10 leaves the head a hundredth of its
+    step. A small γ keeps SiLU near x / 2, where the gradient does not grow.
+    """
+    for block in model.modules():
+        if isinstance(block, Conv | SAConv2d) and isinstance(block.act, nn.SiLU):
+            nn.init.constant_(block.bn.weight, SMALL_GAMMA)
 
 
 def _report(taken: Transfer, settings: Settings, say: Callable[[str], None]) -> None:

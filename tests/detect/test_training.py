@@ -244,6 +244,15 @@ def test_every_parameter_is_in_one_group_and_gets_a_gradient(name):
     assert all(p.grad is not None and p.grad.isfinite().all() for p in trainable)
 
 
+def test_yolov7_starts_without_an_exploding_gradient(data):
+    settings = recipe.Settings("yolov7-wheat", str(data), image_size=96, batch_size=4)
+    trainer = Trainer(settings, Context(Ranks(torch.device("cpu")), workers=0))
+    images, targets = next(iter(trainer.loader))
+    trainer.loss(trainer.model(as_input(images, torch.device("cpu"))), targets)[0].backward()
+    norm = torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), recipe.MAX_GRADIENT)
+    assert norm < 2 * recipe.MAX_GRADIENT
+
+
 def test_starts_from_a_checkpoint_with_other_classes(tmp_path):
     source = agrikern.models.create("yolov7-tiny", 5)
     storage.write(path := tmp_path / "old.safetensors", storage.Stored(source, None, {}))
