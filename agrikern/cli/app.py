@@ -7,6 +7,7 @@ import typer
 
 from agrikern.cli.bench import bench
 from agrikern.cli.imports import OPTION, import_modules
+from agrikern.cli.export import export
 from agrikern.cli.info import info
 from agrikern.cli.output import say
 from agrikern.cli.predict import predict
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (info, verify, bench, train, val, predict, prepare):
+for command in (info, verify, bench, train, val, predict, export, prepare):
     app.command()(command)
 # Everything after the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(run)
