@@ -1,4 +1,4 @@
-"""BoTNet's self-attention over a map, on PyTorch's `scaled_dot_product_attention`.
+"""BoTNet's self-attention over a map, on fused dot-product attention.
 
 Position terms ride along as extra query and key features. That keeps the fused attention kernels,
 which a bias with a gradient would rule out, and no pixels × pixels tensor is stored.
@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from agrikern.ops.dot_product import dot_product_attention
 
 
 class Relative(NamedTuple):
@@ -50,13 +52,12 @@ def self_attention(
             (position.rows + position.columns).permute(0, 1, 3, 4, 2).to(q.dtype).expand_as(q)
         )
         keys.append(q)
-    if position is not None:  # the fused kernels want one depth for all three, a multiple of 8
+    if position is not None:  # the fused kernels want a depth that is a multiple of 8
         used = sum([part.shape[4] for part in queries])
         padding = [q.new_zeros((batch, heads, height, width, (used + 7) // 8 * 8 - used))]
         q, k = torch.cat(queries + padding, 4), torch.cat(keys + padding, 4)
-        v = F.pad(v, (0, q.shape[4] - depth))
     q, k, v = (x.flatten(2, 3).contiguous() for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, scale=scale)[..., :depth]
+    out = dot_product_attention(q, k, v, scale)
     return (
         out.transpose(1, 2).reshape(batch, height, width, channels).contiguous().permute(0, 3, 1, 2)
     )

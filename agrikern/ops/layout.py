@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from agrikern.runtime import internals, native
-from agrikern.runtime.backend import KernelError, needs_graph, needs_reference, side_for
+from agrikern.runtime.backend import needs_graph, needs_reference
 from agrikern.runtime.maps import (
     MapSpec,
     cast,
@@ -22,7 +22,7 @@ def channels_last(x: Tensor) -> Tensor:
     """`x` itself if kernels can read it in place, and otherwise a channels-last copy."""
     if x.is_contiguous(memory_format=torch.channels_last) or pixel_stride(x) is not None:
         return x
-    if x.is_contiguous() and _has_kernel(x):
+    if x.is_contiguous() and native.serves(x):
         return _Transpose.apply(x) if needs_graph(x) else _transpose(x)
     return x.contiguous(memory_format=torch.channels_last)
 
@@ -51,7 +51,7 @@ def in_layout(x: Tensor, keep_channels_last: bool) -> Tensor:
     """A kernel's result in the layout that PyTorch would have given."""
     if keep_channels_last or x.is_contiguous():
         return x
-    if pixel_stride(x) is not None and _has_kernel(x):
+    if pixel_stride(x) is not None and native.serves(x):
         return _Transpose.apply(x) if needs_graph(x) else _transpose(x)
     return x.contiguous()
 
@@ -61,19 +61,8 @@ def like_layout(y: Tensor, x: Tensor) -> Tensor:
     return y if needs_reference(x) or is_channels_last(x) else y.contiguous()
 
 
-def _has_kernel(x: Tensor) -> bool:
-    """PyTorch's strided copy is scalar on the CPU, and good on the GPU."""
-    if side_for(x) != "cpu" or x.dtype not in native.DTYPES or needs_reference(x) or not x.numel():
-        return False
-    try:
-        native.library()
-    except KernelError:  # the op that asked reports it
-        return False
-    return True
-
-
 def _transpose(x: Tensor) -> Tensor:
-    """A copy in the other layout."""
+    """A copy in the other layout. PyTorch's strided copy is scalar on the CPU."""
     size, dtype = x.numel(), x.dtype
     if x.is_contiguous():
         out = new_map(x)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -13,10 +14,13 @@ from agrikern.ops import recompute
 from agrikern.ops.dispatch import Choice, current_log, record_choices
 from agrikern.ops.operation import Run
 from agrikern.ops.weight_cast import WeightCast
+from agrikern.program.footprints import Recording, record
 from agrikern.program.guard import is_scalar
 from agrikern.program.ir import Node, Value, substitute
 from agrikern.program.nodes import PyTorchNode, is_fused
+from agrikern.program.sequence import SequenceBuilder
 from agrikern.program.weights import live_filter, weights_to_cast
+from agrikern.runtime import native
 from agrikern.runtime.backend import is_plain, needs_reference
 
 MAX_PLANS = 64  # of one segment; the oldest goes first
@@ -32,6 +36,7 @@ class Context(NamedTuple):
 
     settings: tuple[Any, ...]
     is_host_bound: bool  # on a GPU and not replayed, so that the host's time is what counts
+    joins_calls: bool = False  # on the CPU without gradients, where kernels can run as a sequence
 
 
 class Step(NamedTuple):
@@ -44,6 +49,7 @@ class Step(NamedTuple):
 class Plan(NamedTuple):
     steps: list[Step]
     choices: list[Choice]
+    joined: list[Step]  # those that sequences replace, which hold the constants that they address
 
 
 def gatherer(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -110,8 +116,9 @@ class PlannedSegment:
             in_use.append(plan)
 
     def _plan(self, values: list[Any], context: Context) -> Plan:
-        plan = Plan([], [])
+        plan = Plan([], [], [])
         copies = self._plan_cast(plan, values, context)
+        recordings: list[Recording | None] = [None] * len(plan.steps)
         for node, operands, outputs, dead in self.nodes:
             copy = copies.get(live_filter(node.op))
             gather = gatherer(operands if copy is None else [copy, *operands[1:]])
@@ -119,16 +126,24 @@ class PlannedSegment:
                 run = self._choose(node, values, gather(values), context)
             block = weakref.ref(values[ROOT].get_submodule(node.block))
             plan.choices.extend(choice._replace(block=block) for choice in choices)
-            result = run(*gather(values))
+            call = partial(run, *gather(values))
+            if context.joins_calls and copy is None and native.is_loaded():
+                variables = {self._places[x]: values[self._places[x]] for x in node.inputs}
+                result, recording = record(call, variables, len(outputs))
+                del variables
+            else:
+                result = call()
+                recording = None
+            recordings.append(recording)
             # A node that was asked for a recipe gives none where that would not pay.
             is_several = len(outputs) > 1 and isinstance(result, tuple)
             target = slice(outputs[0], outputs[-1] + 1) if is_several else outputs[0]
             values[target] = result
-            del result
+            del result, call
             for place in dead:
                 values[place] = None
             plan.steps.append(Step(run, gather, target, dead))
-        return plan
+        return _with_sequences(plan, recordings) if any(recordings) else plan
 
     def _plan_cast(self, plan: Plan, values: list[Any], context: Context) -> dict[Any, int]:
         """A first step that appends the convs' weights to the values, each as its conv reads it.
@@ -172,6 +187,34 @@ class PlannedSegment:
 
     def _maps(self, node: Node) -> list[int]:
         return [self._places[x] for x in node.inputs if not x.is_weight]
+
+
+def _with_sequences(plan: Plan, recordings: Sequence[Recording | None]) -> Plan:
+    """Each run of recorded steps becomes one."""
+    result = Plan([], plan.choices, [])
+    builder = SequenceBuilder()
+    pending: list[Step] = []
+    for step, recording in zip([*plan.steps, None], [*recordings, None], strict=True):
+        if step and recording and builder.add(recording, _targets(step), step.dead):
+            pending.append(step)
+            continue
+        if sequence := builder.build():
+            dead = tuple(place for done in pending for place in done.dead)
+            # It is given all the values, and its None goes to place 0.
+            result.steps.append(Step(sequence, lambda values: (values,), 0, dead))
+            result.joined.extend(pending)
+        else:
+            result.steps.extend(pending)
+        if step:
+            result.steps.append(step)
+        builder = SequenceBuilder()
+        pending = []
+    return result
+
+
+def _targets(step: Step) -> Sequence[int]:
+    target = step.target
+    return range(target.start, target.stop) if isinstance(target, slice) else [target]
 
 
 def _left_to_pytorch(node: Node, reason: str) -> Run:

@@ -84,13 +84,18 @@ def is_map(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point()
 
 
-def with_huge_pages(x: Tensor) -> Tensor:
+def advise_huge_pages(address: int, size: int) -> None:
     """A large block comes fresh from the system, and faulting it in 4 KB at a time can cost more
     than the kernel that fills it. NumPy gives the same advice. Linux is free to ignore it."""
-    if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu and _libc:
-        start = x.data_ptr() + -x.data_ptr() % mmap.PAGESIZE
-        size = x.data_ptr() + x.nbytes - start
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    if size >= 2 * HUGE_PAGE and _libc:
+        start = address + -address % mmap.PAGESIZE
+        length = address + size - start
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+def with_huge_pages(x: Tensor) -> Tensor:
+    if x.nbytes >= 2 * HUGE_PAGE and x.is_cpu:
+        advise_huge_pages(x.data_ptr(), x.nbytes)
     return x
 
 

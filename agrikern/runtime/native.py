@@ -5,7 +5,8 @@ import functools
 import importlib
 import os
 import threading
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agrikern.runtime.backend import KernelError, setting
-from agrikern.runtime.maps import MapSpec, pixel_stride, with_huge_pages
+from agrikern.runtime.backend import KernelError, needs_reference, setting, side_for
+from agrikern.runtime.maps import MapSpec, advise_huge_pages, pixel_stride
 
 DTYPES = (torch.float32, torch.bfloat16)  # in the order of DType in map.h
 NO_MAP = (0, 0, 0, 0, 0, 0, 0)
@@ -71,20 +72,34 @@ def library() -> ModuleType:
     return _library(_level.get())
 
 
-class _Scratch(threading.local):
+class _Workspace(threading.local):
     """One buffer per calling thread, kept between calls so that its pages stay mapped."""
 
-    buffer: Tensor | None = None
+    buffer: torch.UntypedStorage | None = None
     address = 0
     size = 0
 
+    def release(self) -> None:
+        self.buffer = None
+        self.address = 0
+        self.size = 0
 
-_scratch = _Scratch()
+    def grow(self, size: int) -> None:
+        self.release()  # first, so that the old and the new are never both held
+        self.buffer = torch.UntypedStorage(size, device="cpu")
+        self.address = self.buffer.data_ptr()
+        self.size = size
+        advise_huge_pages(self.address, size)
+
+
+_scratch = _Workspace()  # within one kernel
+_arena = _Workspace()  # for the maps that pass between the kernels of a sequence
 
 
 def release_scratch() -> None:
-    """Frees this thread's scratch. The next kernel allocates what it needs."""
-    _scratch.buffer, _scratch.address, _scratch.size = None, 0, 0
+    """Frees this thread's scratch and arena. The next kernel allocates what it needs."""
+    _scratch.release()
+    _arena.release()
 
 
 def call(kernel: str, *arguments: object) -> None:
@@ -92,9 +107,47 @@ def call(kernel: str, *arguments: object) -> None:
     function = getattr(_library(_level.get()), kernel)
     threads = torch.get_num_threads()
     while needed := function(threads, _scratch.address, _scratch.size, *arguments):
-        release_scratch()  # first, so that the old and the new are never both held
-        _scratch.buffer = with_huge_pages(torch.empty(needed, dtype=torch.uint8, device="cpu"))
-        _scratch.address, _scratch.size = _scratch.buffer.data_ptr(), needed
+        _scratch.grow(needed)
+
+
+@contextmanager
+def record_calls() -> Iterator[Any]:
+    """Gives a Sequence of sequence.h, which takes this thread's calls within a `with` block."""
+    module = library()
+    sequence = module.Sequence()
+    module.record_into(sequence)
+    try:
+        yield sequence
+    finally:
+        module.record_into(None)
+
+
+def run_sequence(sequence: Any, addresses: list[int], arena_bytes: int) -> None:
+    """Buffer 0 of its relocations is the arena, and the others are at these addresses."""
+    if _arena.size < arena_bytes:
+        _arena.grow(arena_bytes)
+    buffers = [_arena.address, *addresses]
+    threads = torch.get_num_threads()
+    first = 0
+    while True:
+        first, needed = sequence.run(threads, _scratch.address, _scratch.size, first, buffers)
+        if not needed:
+            return
+        _scratch.grow(needed)
+
+
+def is_loaded() -> bool:
+    try:
+        library()
+    except KernelError:  # an op that asks reports it
+        return False
+    return True
+
+
+def serves(x: Tensor) -> bool:
+    """Whether a kernel that belongs to no op may read this tensor."""
+    is_readable = side_for(x) == "cpu" and x.dtype in DTYPES and not needs_reference(x)
+    return is_readable and x.numel() > 0 and is_loaded()
 
 
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:

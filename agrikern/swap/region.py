@@ -121,7 +121,8 @@ def enter(block: nn.Module, method: Method, x: Any) -> Any:
         is_host_bound = backend == "auto" and first.is_cuda and plans_in_use.get() is None
         context = Context(settings + replay.gpu_settings(), is_host_bound)
     else:
-        context = Context(settings, False)
+        joins_calls = not torch.is_grad_enabled() and first.is_cpu and backend != "gpu"
+        context = Context((*settings, torch.get_num_threads()), False, joins_calls)
 
     if not replays:
         for stage in executable.stages:

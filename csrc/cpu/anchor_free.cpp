@@ -48,11 +48,12 @@ Vec expectation(const Planes<T>& logits, Index first, const float* bins, Index c
 template <class T>
 void put_box(const Planes<T>& out, const Vec (&sides)[4], Vec x, Vec y, Vec angle,
              const Decoding& how) {
+  const float stride = *how.stride;
   if (how.form == Decoding::kCorners) {
-    out.put(0, (x - sides[0]) * how.stride);
-    out.put(1, (y - sides[1]) * how.stride);
-    out.put(2, (x + sides[2]) * how.stride);
-    out.put(3, (y + sides[3]) * how.stride);
+    out.put(0, (x - sides[0]) * stride);
+    out.put(1, (y - sides[1]) * stride);
+    out.put(2, (x + sides[2]) * stride);
+    out.put(3, (y + sides[3]) * stride);
     return;
   }
   Vec cos = splat(1.f), sin{};
@@ -60,10 +61,10 @@ void put_box(const Planes<T>& out, const Vec (&sides)[4], Vec x, Vec y, Vec angl
   const bool turns = how.form == Decoding::kRotated;
   for (int i = 0; turns && i < out.count; ++i)
     cos[i] = std::cos(angle[i]), sin[i] = std::sin(angle[i]);
-  out.put(0, (x + (turns ? dx * cos - dy * sin : dx)) * how.stride);
-  out.put(1, (y + (turns ? dx * sin + dy * cos : dy)) * how.stride);
-  out.put(2, (sides[0] + sides[2]) * how.stride);
-  out.put(3, (sides[1] + sides[3]) * how.stride);
+  out.put(0, (x + (turns ? dx * cos - dy * sin : dx)) * stride);
+  out.put(1, (y + (turns ? dx * sin + dy * cos : dy)) * stride);
+  out.put(2, (sides[0] + sides[2]) * stride);
+  out.put(3, (sides[1] + sides[3]) * stride);
 }
 
 }  // namespace
@@ -99,7 +100,7 @@ void decode_cells(Team& team, Map boxes, Map classes, Map extras, Decoding how, 
           if (how.keypoint_fields) {
             const Index field = c % how.keypoint_fields;
             const Vec origin = (field ? row : column) + how.keypoint_offset;
-            v = field == 2 ? sigmoid(v) : (how.keypoint_gain * v + origin) * how.stride;
+            v = field == 2 ? sigmoid(v) : (how.keypoint_gain * v + origin) * *how.stride;
           }
           out.put(first_extra + c, v);
         }

@@ -1,6 +1,6 @@
-// Convolution as a GEMM over blocks of pixels. A 1×1 conv reads its sources in place; any other
-// first gathers the block's patches into scratch that stays in L2. So does one of bf16 sources that
-// must be widened. Sums are always fp32.
+// Convolution as a GEMM over blocks of pixels. It reads its sources in place, unless they are bf16
+// that must be widened, or the map is narrow and mostly edge. It then first gathers the block's
+// patches into scratch that stays in L2. Sums are always fp32.
 #include "conv.h"
 
 namespace agrikern {
@@ -39,11 +39,12 @@ class Pass {
         out_(out),
         depth_(conv.filter.depth()),
         pointwise_(is_pointwise({conv.filter.height, conv.filter.width}, conv.geometry)),
-        in_place_(pointwise_ && conv.sources[0].map.dtype == DType::kFloat32),
+        in_place_(conv.sources[0].map.dtype == DType::kFloat32 &&
+                  (pointwise_ || out.width >= kWideMap)),
         grid_(out.pixels(), max_rows(), conv.panels(), team.threads),
         patches_(team.take_each(in_place_ ? 0 : grid_.block_rows() * (depth_ + kLineFloats))),
         sums_(team.take_each(out.dtype == DType::kFloat32 ? 0 : grid_.block_rows() * out.channels)),
-        operands_(team.take_each<Columns>(conv.sources.size())) {}
+        operands_(team.take_each<Columns>(conv.sources.size() * conv.filter.taps())) {}
 
   // For each Block, calls `before`, multiplies, and calls `after`. `before` returns true if it
   // wrote values for the product to be added to. An fp32 `out` holds the sums itself.
@@ -58,18 +59,62 @@ class Pass {
               ? Block{pixels, first, channels, out_.at(pixels.begin) + first, out_.stride}
               : Block{pixels, first, channels, sums_[worker], channels};
       const bool accumulate = before(block);
-      multiply_block(block, panels, accumulate,
-                     task + 1 < grid_.tasks() ? grid_.rows(task + 1).begin : -1, worker);
+      if (in_place_ && !pointwise_)
+        multiply_patches(block, panels, operands_[worker]);
+      else
+        multiply_block(block, panels, accumulate,
+                       task + 1 < grid_.tasks() ? grid_.rows(task + 1).begin : -1, worker);
       after(block);
     });
   }
 
  private:
+  // Read in place, a pixel at the left or right edge is a product of its own, which costs as much
+  // as up to eight others.
+  static constexpr Index kWideMap = 40;
+
   // A block's input and output, and the next block's input, take half of L2. Panels of the filter
   // pass through the rest.
   Index max_rows() const {
     const Index fitting = machine.l2_bytes / 2 / (4 * (2 * depth_ + out_.channels));
     return std::clamp<Index>(fitting / kTileRows, 8, 32) * kTileRows;
+  }
+
+  // Along a row of the output, patches lie evenly spaced in the map. So the taps that are inside it
+  // are parts of A, and those that adjoin are one part.
+  void multiply_patches(const Block& block, Range panels, Columns* a) const {
+    const Map& map = conv_.sources[0].map;
+    const auto [stride, padding, dilation] = conv_.geometry;
+    const Index reach = (conv_.filter.width - 1) * dilation[1];
+    const Index row_stride = stride[1] * map.stride;
+    for (Index pixel = block.pixels.begin, count; pixel < block.pixels.end; pixel += count) {
+      const Index line = pixel / out_.width, x = pixel % out_.width, image = line / out_.height;
+      const Index top = line % out_.height * stride[0] - padding[0];
+      const Index left = x * stride[1] - padding[1];
+      const Index inside = left < 0 ? 0 : ceil_div(map.width - reach - left, stride[1]);
+      count = std::clamp<Index>(inside, 1, std::min(out_.width - x, block.pixels.end - pixel));
+
+      Index parts = 0, skip = 0;
+      for (Index i = 0; i < conv_.filter.height; ++i)
+        for (Index j = 0; j < conv_.filter.width; ++j) {
+          const Index row = top + i * dilation[0], column = left + j * dilation[1];
+          if (row < 0 || row >= map.height || column < 0 || column >= map.width) {
+            skip += map.channels;
+            continue;
+          }
+          const float* tap = map.at(image, row, column);
+          if (parts && !skip && a[parts - 1].data + a[parts - 1].depth == tap)
+            a[parts - 1].depth += map.channels;
+          else
+            a[parts++] = {tap, row_stride, map.channels, std::exchange(skip, 0)};
+        }
+      float* sums = block.sums + (pixel - block.pixels.begin) * block.stride;
+      for (Index panel = panels.begin; panel < panels.end; ++panel, sums += kPanel) {
+        const Product product{
+            a, parts, conv_.panel(panel), sums, block.stride, count, conv_.columns(panel), false};
+        conv_.pairs ? multiply_pairs(product) : multiply(product);
+      }
+    }
   }
 
   void multiply_block(const Block& block, Range panels, bool accumulate, Index next_pixel,
@@ -197,7 +242,8 @@ void direct_conv(Team& team, const Conv& conv) {
   if (std::any_of(conv.sources.begin(), conv.sources.end(), [](auto& s) { return s.upsample; })) {
     coarse.data = team.take(coarse.pixels() * coarse.stride);
     Pass(team, conv, true, coarse)
-        .run(team, [](const Block&) { return false; }, [](const Block&) {});
+        .run(
+            team, [](const Block&) { return false; }, [](const Block&) {});
   }
   const auto start = [=](const Block& block) {
     float* to = block.sums;

@@ -5,9 +5,10 @@
 
 namespace agrikern {
 
-void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, float stride,
+void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, const float* cell_size,
                   void* logits, void* rows, Index rows_per_image) {
   const Index fields = x.channels / anchor_count, area = x.height * x.width;
+  const float stride = *cell_size;
   with_dtype(x.dtype, [&](auto zero) {
     using T = decltype(zero);
     team.split(x.pixels(), x.channels, [=](Range pixels) {

@@ -7,6 +7,13 @@ namespace {
 
 constexpr int kUnroll = 4;
 
+// A narrow tile takes more rows, so that enough sums are in flight to hide the FMA's latency. Each
+// row's pointer needs one of x86's 15 registers.
+constexpr int kMostRows = 12;
+constexpr int most_rows(int vectors) {
+  return std::min(kMostRows, kTileRows * kTileVectors / vectors);
+}
+
 // `ahead` moves on by `ahead_step` floats per kUnroll steps of depth, and is prefetched.
 template <int Rows, int Vectors, int DepthStride, bool Pairs>
 void tile(const Product& product, Index row, const float* ahead, Index ahead_step) {
@@ -67,19 +74,21 @@ void tile(const Product& product, Index row, const float* ahead, Index ahead_ste
 
 template <int DepthStride, bool Pairs, int... I>
 constexpr auto tile_table(std::integer_sequence<int, I...>) {
-  return std::array{tile<I % kTileRows + 1, I / kTileRows + 1, DepthStride, Pairs>...};
+  return std::array{tile<std::min(I % kMostRows + 1, most_rows(I / kMostRows + 1)),
+                         I / kMostRows + 1, DepthStride, Pairs>...};
 }
 
 template <int DepthStride, bool Pairs = false>
 void run_tiles(const Product& product) {
   static constexpr auto kTiles =
-      tile_table<DepthStride, Pairs>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
-  const auto* tiles = &kTiles[(ceil_div(product.columns, kLanes) - 1) * kTileRows];
+      tile_table<DepthStride, Pairs>(std::make_integer_sequence<int, kMostRows * kTileVectors>{});
+  const int vectors = ceil_div(product.columns, kLanes);
+  const auto* tiles = &kTiles[(vectors - 1) * kMostRows];
   Index depth = 0;
   for (Index i = 0; i < product.parts; ++i) depth += product.a[i].depth;
-  const Index count = ceil_div(product.rows, kTileRows);
+  const Index count = ceil_div(product.rows, most_rows(vectors));
   const Index share = product.upcoming_floats / count;
-  const Index ahead_step = std::min<Index>(kLineFloats, ceil_div(share * kUnroll, depth));
+  const Index ahead_step = std::min<Index>(kLineFloats, ceil_div(share * kUnroll, depth + !depth));
   const float* ahead = product.upcoming ? product.upcoming : product.b;
   // Even tiles: 25 rows run as five fives, since a lone last row could not fill the FMA units.
   const Index least = product.rows / count, longer = product.rows % count;

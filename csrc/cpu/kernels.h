@@ -63,6 +63,18 @@ void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const 
 void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, Pair kernel,
                           bool winograd, float* grad_weight);
 
+// attention.cpp. The features of `q` and of `out` adjoin.
+struct Heads {  // [batch][head][token][feature], in fp32
+  float* data;
+  Index batch, heads, tokens, features;
+  Index batch_stride, head_stride, token_stride, feature_stride;
+
+  float* at(Index head) const {  // numbered through the batch
+    return data + head / heads * batch_stride + head % heads * head_stride;
+  }
+};
+void attention_forward(Team& team, Heads q, Heads k, Heads v, float scale, Heads out);
+
 // depthwise.cpp. `weight` is [C][size][size], with size 3, 5 or 7, and the padding is size / 2.
 struct Stencil {
   const float* weight;
@@ -163,7 +175,7 @@ void max_pool_backward(Team& team, Map grad, Map x, Map grad_x);
 
 // decode.cpp. One level: `logits` is [B, anchors, H, W, fields], and `rows` points to the level's
 // first row in a [B, rows_per_image, fields] tensor.
-void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, float stride,
+void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, const float* cell_size,
                   void* logits, void* rows, Index rows_per_image);
 
 // anchor_free.cpp. One level. Each output points to the level's first cell in a
@@ -171,7 +183,7 @@ void decode_level(Team& team, Map x, const float* anchors, Index anchor_count, f
 struct Decoding {
   enum { kCentres, kCorners, kRotated };
   const float* bins;  // null where the box's four channels are the distances themselves
-  float stride;
+  const float* stride;
   int form;
   Index keypoint_fields;  // 2 or 3, or 0 where the extras are copied
   float keypoint_gain, keypoint_offset;

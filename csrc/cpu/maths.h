@@ -87,27 +87,41 @@ AGRIKERN_INLINE Vec clamp(Vec x, float low, float high) {
 #endif
 }
 
-// 2^x of a Vec or a Quad, with a relative error under 3e-7. Gives 0 below −126.5 and +inf above
-// 127.5.
+// 2^x of a Vec or a Quad, with a relative error under 3e-7 from −126 to 127.5. Below that it gives
+// 0 or a denormal, and above that perhaps +inf.
 template <class V>
 AGRIKERN_INLINE V exp2(V x) {
+  const auto near_one = [](V f) AGRIKERN_LAMBDA {  // 2^f on [−½, ½], minimax in relative error
+    V p = f * 1.32764720e-3f + 9.67554133e-3f;
+    p = p * f + 5.55071327e-2f;
+    p = p * f + 2.40221197e-1f;
+    p = p * f + 6.93146967e-1f;
+    return p * f + 1.00000007f;
+  };
+#if defined(__AVX512F__)
+  // These instructions split x and scale by 2ⁿ with no need of a clamp.
+  const V f = each([](Vec v) AGRIKERN_LAMBDA { return (Vec)_mm512_reduce_ps(v, 8); }, x);
+  const auto scale = [](Vec p, Vec n)
+                         AGRIKERN_LAMBDA { return (Vec)_mm512_maskz_scalef_ps(0xffff, p, n); };
+  return each(scale, near_one(f), x - f);
+#else
   x = each([](Vec v) AGRIKERN_LAMBDA { return clamp(v, -127.f, 128.f); }, x);
   // Adding 1.5 · 2²³ rounds x to an integer n, and leaves n + 127 in the low bits of the sum.
   constexpr float kRounder = 12582912.f + 127.f;
   const V shifted = x + kRounder;
-  const V f = x - (shifted - kRounder);
-  V p = f * 1.32764720e-3f + 9.67554133e-3f;  // 2^f on [−½, ½], minimax in relative error
-  p = p * f + 5.55071327e-2f;
-  p = p * f + 2.40221197e-1f;
-  p = p * f + 6.93146967e-1f;
-  p = p * f + 1.00000007f;
-  return p * each([](Vec v) AGRIKERN_LAMBDA { return (Vec)((Words)v << 23); }, shifted);
+  return near_one(x - (shifted - kRounder)) *
+         each([](Vec v) AGRIKERN_LAMBDA { return (Vec)((Words)v << 23); }, shifted);
+#endif
 }
 
 constexpr float kLog2E = 1.44269504f;
 
 // A softmax's e^x, and 0 where the products that follow would be slow denormals.
-AGRIKERN_INLINE Vec weight_of(Vec x) { return x < -60.f ? Vec{} : exp2(x * kLog2E); }
+template <class V>
+AGRIKERN_INLINE V weight_of(V x) {
+  const auto flush = [](Vec x, Vec weight) AGRIKERN_LAMBDA { return x < -60.f ? Vec{} : weight; };
+  return each(flush, x, exp2(x * kLog2E));
+}
 
 template <class V>
 AGRIKERN_INLINE V sigmoid(V x) {

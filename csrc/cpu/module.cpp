@@ -9,6 +9,7 @@
 #endif
 
 #include "kernels.h"
+#include "sequence.h"
 
 namespace py = pybind11;
 
@@ -19,27 +20,29 @@ namespace {
 template <class T>
 struct Wire {
   using Type = T;
-  static T read(T value) { return value; }
+  static T read(T value, const Relocator&) { return value; }
 };
 
 template <class T>
 struct Wire<T*> {
   using Type = uintptr_t;
-  static T* read(Type address) { return reinterpret_cast<T*>(address); }
+  static T* read(Type address, const Relocator& moved) {
+    return reinterpret_cast<T*>(moved(address));
+  }
 };
 
 template <>
 struct Wire<DType> {
   using Type = int;
-  static DType read(int code) { return DType(code); }
+  static DType read(int code, const Relocator&) { return DType(code); }
 };
 
 template <class Struct, class... Fields>
 struct TupleWire {
   using Type = std::tuple<typename Wire<Fields>::Type...>;
-  static Struct read(const Type& tuple) {
-    return std::apply([](const auto&... field) { return Struct{Wire<Fields>::read(field)...}; },
-                      tuple);
+  static Struct read(const Type& tuple, const Relocator& moved) {
+    return std::apply(
+        [&](const auto&... field) { return Struct{Wire<Fields>::read(field, moved)...}; }, tuple);
   }
 };
 
@@ -59,6 +62,9 @@ struct Wire<Source> : TupleWire<Source, Map, bool> {};
 template <>
 struct Wire<Geometry> : TupleWire<Geometry, Pair, Pair, Pair> {};
 template <>
+struct Wire<Heads>
+    : TupleWire<Heads, float*, Index, Index, Index, Index, Index, Index, Index, Index> {};
+template <>
 struct Wire<Stencil> : TupleWire<Stencil, Floats, Index, Index> {};
 template <>
 struct Wire<Mlp> : TupleWire<Mlp, Floats, Floats, Floats, Floats, Index, float, bool, bool> {};
@@ -68,7 +74,7 @@ template <>
 struct Wire<GateGradient>
     : TupleWire<GateGradient, Map, Map, Floats, Floats, Spatial, Floats, Floats, bool> {};
 template <>
-struct Wire<Decoding> : TupleWire<Decoding, Floats, float, int, Index, float, float> {};
+struct Wire<Decoding> : TupleWire<Decoding, Floats, Floats, int, Index, float, float> {};
 template <>
 struct Wire<Qkv> : TupleWire<Qkv, Map, Map, Map> {};
 template <>
@@ -80,12 +86,14 @@ struct Wire<Focus> : TupleWire<Focus, float, float, float, float> {};
 template <class T>
 struct Wire<std::vector<T>> {
   using Type = std::vector<typename Wire<T>::Type>;
-  static std::vector<T> read(const Type& items) {
+  static std::vector<T> read(const Type& items, const Relocator& moved) {
     std::vector<T> values;
-    for (const auto& item : items) values.push_back(Wire<T>::read(item));
+    for (const auto& item : items) values.push_back(Wire<T>::read(item, moved));
     return values;
   }
 };
+
+thread_local Sequence* recording = nullptr;  // takes each call that this thread completes
 
 // A bound kernel returns 0, or the bytes of scratch that it needs before it can go further.
 template <class... Args>
@@ -93,11 +101,17 @@ void bind(py::module_& module, const char* name, void (*kernel)(Team&, Args...))
   module.def(
       name,
       [kernel](int threads, uintptr_t scratch, Index bytes, typename Wire<Args>::Type... args) {
-        Team team(threads, Wire<void*>::read(scratch), bytes);
+        Team team(threads, reinterpret_cast<void*>(scratch), bytes);
         try {
-          kernel(team, Wire<Args>::read(args)...);
+          kernel(team, Wire<Args>::read(args, {})...);
         } catch (const Shortfall& shortfall) {
           return shortfall.bytes;
+        }
+        if (recording) {
+          const auto again = [=](Team& team, const Relocator& moved) {
+            kernel(team, Wire<Args>::read(args, moved)...);
+          };
+          recording->launches.push_back({again, {}});
         }
         return Index{0};
       },
@@ -150,8 +164,14 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   module.def("has_dot", [] { return machine.has_dot; });
   module.attr("has_amx") = bf16_instructions().second;
   module.def("packed_size", [](const Wire<Filter>::Type& filter, int dtype) {
-    return packed_size(Wire<Filter>::read(filter), DType(dtype));
+    return packed_size(Wire<Filter>::read(filter, {}), DType(dtype));
   });
+  py::class_<Sequence>(module, "Sequence", py::module_local())
+      .def(py::init())
+      .def("__len__", [](const Sequence& sequence) { return sequence.launches.size(); })
+      .def("extend", &Sequence::extend)
+      .def("run", &Sequence::run, py::call_guard<py::gil_scoped_release>());
+  module.def("record_into", [](Sequence* sequence) { recording = sequence; });
 #define AGRIKERN_BIND(kernel) bind(module, #kernel, kernel)
   AGRIKERN_BIND(planes_to_map);
   AGRIKERN_BIND(map_to_planes);
@@ -161,6 +181,7 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(pack_filter);
   AGRIKERN_BIND(conv_forward);
   AGRIKERN_BIND(conv_weight_gradient);
+  AGRIKERN_BIND(attention_forward);
   AGRIKERN_BIND(depthwise_forward);
   AGRIKERN_BIND(depthwise_weight_gradient);
   AGRIKERN_BIND(channel_gate);

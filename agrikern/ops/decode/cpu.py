@@ -9,11 +9,18 @@ from agrikern.runtime.native import dense, view
 
 def _decode_level(x: Tensor, anchors: Tensor, stride: Tensor, logits: Tensor, rows: Tensor) -> None:
     """`rows` is this level's part of the [B, rows, F] result."""
-    (step,) = map(float, stride.view(1).tolist())
-    anchors, count, dtype = native.floats(anchors), len(anchors), x.dtype
-    inputs = view(x, dtype), dense(anchors, 2 * count), count, step
-    outputs = dense(logits, x.numel(), dtype), native.address(rows, dtype)
-    native.call("decode_level", *inputs, *outputs, rows.stride(0) // rows.stride(1))
+    anchors = native.floats(anchors)
+    stride = native.floats(stride)
+    native.call(
+        "decode_level",
+        view(x, x.dtype),
+        dense(anchors, 2 * len(anchors)),
+        len(anchors),
+        dense(stride, 1),
+        dense(logits, x.numel(), x.dtype),
+        native.address(rows, x.dtype),
+        rows.stride(0) // rows.stride(1),
+    )
 
 
 def bind_forward(maps: Sequence[MapSpec], anchor_count: int) -> Callable[..., None]:

@@ -68,7 +68,8 @@ def optimize(program: Program, options: Options) -> Program:
     nodes = []
     for part in segments(program):
         if isinstance(part, Segment):
-            part = convert_layouts(_fuse(part, options), exposed, contiguous)
+            fused = _fuse(part, options)
+            part = convert_layouts(fused, exposed, contiguous, options.with_gradients)
         nodes += _nodes(part)
     read = {x for node in nodes for x in node.inputs}
     weights = {value: place for value, place in program.weights.items() if value in read}

@@ -1,10 +1,10 @@
-"""softmax(scale · q kᵀ) v becomes PyTorch's fused attention, which stores no matrix of weights."""
+"""softmax(scale · q kᵀ) v becomes fused attention, which stores no matrix of weights."""
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from agrikern.ops.dot_product import dot_product_attention
 from agrikern.program.ir import Node, Segment
 from agrikern.program.traced import Traced
 
@@ -22,19 +22,10 @@ def attend(q: Tensor, k_t: Tensor, v: Tensor, scale: float, is_transposed: bool)
         weights = (q @ k_t * scale).softmax(-1)
         return v @ weights.mT if is_transposed else weights @ v
     v = v.mT if is_transposed else v
-    # The fused kernels want four dimensions, and one depth whose values adjoin.
-    depth = max(q.shape[-1], v.shape[-1])
-    query, key, value = (
-        _with_depth(x if x.ndim == 4 else x[:, None], depth) for x in (q, k_t.mT, v)
-    )
-    out = F.scaled_dot_product_attention(query, key, value, scale=scale)[..., : v.shape[-1]]
+    query, key, value = (x if x.ndim == 4 else x[:, None] for x in (q, k_t.mT, v))
+    out = dot_product_attention(query, key, value, scale)
     out = out if q.ndim == 4 else out[:, 0]
     return out.mT if is_transposed else out
-
-
-def _with_depth(x: Tensor, depth: int) -> Tensor:
-    x = x if x.shape[-1] == depth else F.pad(x, (0, depth - x.shape[-1]))
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def fuse_attention(segment: Segment) -> Segment:

@@ -19,11 +19,13 @@ def held_contiguous(program: Program, channels_last: bool, weights_last: bool) -
     return contiguous
 
 
-def convert_layouts(segment: Segment, exposed: set[Value], contiguous: set[Value]) -> Segment:
+def convert_layouts(
+    segment: Segment, exposed: set[Value], contiguous: set[Value], with_gradients: bool
+) -> Segment:
     """`exposed` are the values that other code gives or gets, and `contiguous` those in NCHW.
 
-    Every reader of such a value reads the very tensor that the other code sees, so that its
-    gradient is whole.
+    With gradients, every reader of such a value reads the very tensor that the other code sees, so
+    that its gradient is whole.
     """
     readers = segment.readers()
     converted: dict[Value, Any] = {}
@@ -39,4 +41,6 @@ def convert_layouts(segment: Segment, exposed: set[Value], contiguous: set[Value
         inner = {y: Value() for y in node.outputs if y in contiguous}
         nodes.append(Node(op, tuple(inner.get(y, y) for y in node.outputs), node.block))
         nodes += [Node(ToContiguous(x), (y,), node.block) for y, x in inner.items()]
+        if not with_gradients:
+            converted |= inner
     return segment.with_nodes(nodes)

@@ -20,7 +20,17 @@ def reshape(x: Tensor, *shape: Any, **named: Any) -> Tensor:
     if x.ndim == 5 and x.stride(1) == 1 and x.shape[2] > 1:
         # The end of a channel shuffle, for which PyTorch has a channels-last kernel.
         x = F.channel_shuffle(x.transpose(1, 2).flatten(1, 2), x.shape[2])
+    elif _joins_heads(x, sizes):
+        batch, channels, height, width = sizes
+        return x.permute(0, 3, 1, 2).reshape(batch, height, width, channels).permute(0, 3, 1, 2)
     return x.reshape(sizes)
+
+
+def _joins_heads(x: Tensor, sizes: Any) -> bool:
+    """From attention's [B, heads, features, pixels] to a map, which a copy would make NCHW."""
+    if x.ndim != 4 or len(sizes) != 4 or x.stride(2) != 1:
+        return False
+    return (sizes[0], sizes[1]) == (x.shape[0], x.shape[1] * x.shape[2])
 
 
 def unchanged(x: Tensor, *_: Any, **__: Any) -> Tensor:
