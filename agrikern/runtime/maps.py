@@ -41,6 +41,12 @@ def is_channels_last(x: Tensor) -> bool:
     return 0 < channel <= pixel and channel < row
 
 
+def is_unsafe_in_channels_last(weight: Tensor, stride: Sequence[int]) -> bool:
+    """oneDNN 3 writes past its workspace for this weight's gradient, given a channels-last input:
+    that of a strided 1×1 conv with less than a vector of input channels."""
+    return weight.shape[2:] == (1, 1) and max(stride) > 1 and weight.shape[1] < 16
+
+
 def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """An uninitialised channels-last map with the dtype and device of `like`."""
     batch, channels, height, width = shape or like.shape

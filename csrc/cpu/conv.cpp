@@ -41,13 +41,10 @@ void pack_vector(const Filter& filter, Index first, float* to) {
   }
 }
 
-// Rows 2k and 2k + 1 of a panel become the low and high halves of row k.
+// In one vector's width of a panel, rows 2k and 2k + 1 become the low and high halves of row k.
 void pair_rows(const float* from, Index rows, float* to) {
   for (Index row = 0; row < rows; row += 2, from += 2 * kPanel, to += kPanel)
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      const Words low = (Words)load(from + lane), high = (Words)load(from + kPanel + lane);
-      store(to + lane, (Vec)(low >> 16 | (high & 0xffff0000)));
-    }
+    store(to, (Vec)((Words)load(from) >> 16 | ((Words)load(from + kPanel) & 0xffff0000)));
 }
 
 Index panels_size(const Filter& filter) {
@@ -88,10 +85,14 @@ void pack_panel(const Filter& filter, Index panel, float* to) {
 void pack_filter(Team& team, Filter filter, DType dtype, float* packed) {
   const Index size = filter.depth() * kPanel;
   float* pairs = has_pairs(filter, dtype) ? packed + panels_size(filter) : nullptr;
-  team.split(ceil_div(filter.out_channels, kPanel), size, [&](Range panels) {
-    for (Index panel = panels.begin; panel < panels.end; ++panel) {
-      pack_panel(filter, panel, packed + panel * size);
-      if (pairs) pair_rows(packed + panel * size, filter.depth(), pairs + panel * size / 2);
+  // A task takes whole cache lines of a panel's rows.
+  constexpr Index kStrip = std::min(kPanel, kLineFloats);
+  team.split(round_up(filter.out_channels, kPanel) / kStrip, filter.depth() * kStrip, [&](Range strips) {
+    for (Index first = strips.begin * kStrip; first < strips.end * kStrip; first += kLanes) {
+      const Index panel = first / kPanel, lane = first % kPanel;
+      float* to = packed + panel * size + lane;
+      pack_vector(filter, first, to);
+      if (pairs) pair_rows(to, filter.depth(), pairs + panel * size / 2 + lane);
     }
   });
 }

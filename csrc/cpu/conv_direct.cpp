@@ -74,10 +74,10 @@ class Pass {
   static constexpr Index kWideMap = 40;
 
   // A block's input and output, and the next block's input, take half of L2. Panels of the filter
-  // pass through the rest.
+  // pass through the rest. The count suits tiles of every height.
   Index max_rows() const {
     const Index fitting = machine.l2_bytes / 2 / (4 * (2 * depth_ + out_.channels));
-    return std::clamp<Index>(fitting / kTileRows, 8, 32) * kTileRows;
+    return std::clamp<Index>(fitting / 24, 2, 32) * 24;
   }
 
   // Along a row of the output, patches lie evenly spaced in the map. So the taps that are inside it

@@ -123,8 +123,12 @@ void run(Team& team, const Conv& conv) {
 
   with_epilogue(team, conv.epilogue, out.channels, [&](auto epilogue) {
     if (plan.shared)
-      team.run(conv.panels(), [&](Index panel, Index worker) {
-        transform_filter<F>(conv, panel, 0, channels, filter_of(panel, worker));
+      team.split(conv.panels() * channels, kFilterPlanes * kPanel, [&](Range rows) {
+        for (Index row = rows.begin; row < rows.end; ++row) {
+          const Index panel = row / channels, channel = row % channels;
+          transform_filter<F>(conv, panel, channel, 1,
+                              {filter_of(panel, 0).data + channel * kPanel, filter_pitch});
+        }
       });
     team.run(grid.tasks(), [&](Index task, Index worker) {
       const Range block = grid.rows(task), panels = grid.panels(task);

@@ -8,6 +8,7 @@
 #include <cpuid.h>
 #endif
 
+#include "gemm.h"
 #include "kernels.h"
 #include "sequence.h"
 
@@ -166,6 +167,13 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   module.def("packed_size", [](const Wire<Filter>::Type& filter, int dtype) {
     return packed_size(Wire<Filter>::read(filter, {}), DType(dtype));
   });
+  module.attr("lanes") = kLanes;
+  module.attr("panel") = kPanel;
+  module.attr("tile_rows") = kTileRows;
+  py::class_<TaskLog>(module, "TaskLog", py::module_local())
+      .def(py::init())
+      .def_readonly("regions", &TaskLog::regions);
+  module.def("log_tasks_into", [](TaskLog* log) { task_log = log; });
   py::class_<Sequence>(module, "Sequence", py::module_local())
       .def(py::init())
       .def("__len__", [](const Sequence& sequence) { return sequence.launches.size(); })

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <stdexcept>
+#include <vector>
 
 #include "simd.h"
 
@@ -20,6 +22,19 @@ struct Machine {
   bool has_dot = false;  // of bf16 pairs, in this CPU and this build
 };
 inline Machine machine;
+
+// Shows how work would spread over more threads than a machine has. While a thread has one, it runs
+// all tasks itself, and each parallel region adds the times at which it began and each task ended.
+struct TaskLog {
+  std::vector<std::vector<double>> regions;
+
+  __attribute__((noinline)) void note(bool begins_region) {
+    if (begins_region) regions.emplace_back();
+    const auto now = std::chrono::steady_clock::now().time_since_epoch();
+    regions.back().push_back(std::chrono::duration<double>(now).count());
+  }
+};
+inline thread_local TaskLog* task_log = nullptr;
 
 // Thrown when the scratch is too small. Kernels are pure, so Python grows it and calls again.
 struct Shortfall {
@@ -83,16 +98,20 @@ class Team {
     } counters[kMaxShares];
     for (Index i = 0; i < shares; ++i)
       counters[i].next.store(Range(tasks, shares, i).begin, std::memory_order_relaxed);
+    TaskLog* const log = task_log;
+    if (log) log->note(true);
     auto work = [&](Index worker) {
       for (Index i = 0; i < shares; ++i) {
         const Index share = (worker + i) % shares, end = Range(tasks, shares, share).end;
         std::atomic<Index>& next = counters[share].next;
         while (next.load(std::memory_order_relaxed) < end)
-          if (const Index task = next.fetch_add(1, std::memory_order_relaxed); task < end)
+          if (const Index task = next.fetch_add(1, std::memory_order_relaxed); task < end) {
             body(task, worker);
+            if (log) log->note(false);
+          }
       }
     };
-    if (workers <= 1) return work(0);
+    if (workers <= 1 || log) return work(0);
     const auto enter = [](int64_t worker, int64_t, void* context) {
       (*static_cast<decltype(work)*>(context))(worker);
     };

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from agrikern.ops.conv.arguments import Geometry
-from agrikern.runtime.maps import cast
+from agrikern.runtime.maps import cast, is_unsafe_in_channels_last
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -25,6 +25,8 @@ def backward(
     if not (needs_grad_x or needs_grad_weight):
         return None, None
     stride, padding, dilation, groups = geometry
+    if x.is_cpu and needs_grad_weight and is_unsafe_in_channels_last(weight, stride):
+        x = x.contiguous()
     options = (
         stride,
         padding,
