@@ -21,11 +21,13 @@ from agrikern.testing.catalog import select
 from agrikern.timing.bench import Options, measure
 from agrikern.timing.contenders import PYTORCH
 from tests.support import randomized
-from tests.swap import pasted, studies
+from tests.swap import attention, pasted, studies
 
 PASTED = {
     "ghost": lambda width: pasted.Ghost(width, width),
     "cbam": pasted.ForkCBAM,
+    "eca": attention.EfficientChannel,
+    "coord-att": lambda width: attention.Coordinate(width, max(8, width // 32)),
     "criss-cross": pasted.CrissCross,
     "sac": lambda width: pasted.Switchable(width, width, stride=2, finish=True),
     "bifpn-junction": None,  # spans three layers

@@ -3,7 +3,7 @@
 from torch import nn
 
 from agrikern.layers.atrous import SAC, SAConv2d
-from agrikern.layers.attention import CBAM, CNAM, NAM, SE, CrissCrossAttention, SimAM
+from agrikern.layers.attention import CBAM, CNAM, ECA, NAM, SE, CoordAtt, CrissCrossAttention, SimAM
 from agrikern.layers.botnet import MHSA, BoT3, BottleneckTransformer
 from agrikern.layers.conv import Conv, RepConv, SimConv
 from agrikern.layers.csp import C3, Bottleneck
@@ -19,6 +19,7 @@ __all__ = [
     "C3HB",
     "CBAM",
     "CNAM",
+    "ECA",
     "MHSA",
     "MP",
     "NAM",
@@ -38,6 +39,7 @@ __all__ = [
     "C3Ghost",
     "Concat",
     "Conv",
+    "CoordAtt",
     "CrissCrossAttention",
     "DWConv",
     "Detect",

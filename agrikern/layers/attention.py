@@ -1,5 +1,6 @@
-"""CBAM, SE, NAM, SimAM and criss-cross attention."""
+"""CBAM, SE, ECA, NAM, SimAM, and coordinate and criss-cross attention."""
 
+import math
 from typing import Any
 
 import torch
@@ -72,6 +73,52 @@ class SE(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.fc["2"](F.relu(self.fc["0"](x.mean((2, 3))))).sigmoid()[:, :, None, None]
+
+
+class ECA(Layer):
+    """Efficient channel attention (Wang et al., 2020): x · σ(conv1d(the channels' means)).
+
+    A `kernel_size` of None is the paper's rule: ⌊(log₂ channels + 1) / 2⌋, raised to an odd number.
+    """
+
+    def __init__(self, channels: int, kernel_size: int | None = 3) -> None:
+        super().__init__()
+        if kernel_size is None:
+            kernel_size = int((math.log2(channels) + 1) / 2) | 1
+        if kernel_size < 1 or kernel_size % 2 == 0:
+            raise ValueError(f"ECA needs a positive odd kernel_size, got {kernel_size}")
+        self.conv = nn.Conv1d(1, 1, kernel_size, padding=kernel_size // 2, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.conv(x.mean((2, 3))[:, None]).sigmoid()[:, 0, :, None, None]
+
+
+class CoordAtt(Layer):
+    """Coordinate attention (Hou et al., 2021): x · a_row · a_column, from row and column means.
+
+    Both pass through one conv, BN and Hardswish of max(8, channels // reduction) channels, and then
+    through a conv and a sigmoid of their own.
+    """
+
+    def __init__(self, channels: int, out_channels: int | None = None, reduction: int = 32) -> None:
+        super().__init__()
+        if out_channels not in (None, channels):
+            raise ValueError(
+                f"CoordAtt keeps its {channels} channels, got out_channels={out_channels}"
+            )
+        if reduction < 1:
+            raise ValueError(f"CoordAtt needs a reduction of at least 1, got {reduction}")
+        hidden = max(8, channels // reduction)
+        self.conv1 = nn.Conv2d(channels, hidden, 1)
+        self.bn1 = nn.BatchNorm2d(hidden)
+        self.act = nn.Hardswish()
+        self.conv_h = nn.Conv2d(hidden, channels, 1)
+        self.conv_w = nn.Conv2d(hidden, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        means = torch.cat((x.mean(3), x.mean(2)), 2)[..., None]  # [B, C, H + W, 1]
+        rows, columns = self.act(self.bn1(self.conv1(means))).split_with_sizes(x.shape[2:], 2)
+        return x * self.conv_w(columns).sigmoid().mT * self.conv_h(rows).sigmoid()
 
 
 class NAM(Layer):

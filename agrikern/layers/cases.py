@@ -65,6 +65,8 @@ CASES += [
     Case("c3-ghost", partial(layers.C3Ghost, 20, 56, 2), [(2, 20, 6, 9)]),
     Case("cbam", partial(layers.CBAM, 70, reduction=8), [(2, 70, 7, 10)]),
     Case("se", partial(layers.SE, 50, 4), [(3, 50, 5, 4)]),
+    Case("eca", partial(layers.ECA, 50, None), [(3, 50, 5, 4)]),
+    Case("coord-att", partial(layers.CoordAtt, 37, reduction=4), [(2, 37, 6, 9)]),
     Case("criss-cross", partial(layers.CrissCrossAttention, 44), [(2, 44, 5, 9)]),
     Case("criss-cross-twice", partial(layers.CrissCrossAttention, 17, 2), [(2, 17, 7, 3)]),
     Case("bifpn-add", partial(layers.BiFPN_Add3, 17, 24), [[(2, 17, 5, 7)] * 3]),
@@ -77,6 +79,8 @@ for level, (c, side) in PYRAMID.items():
     CASES += [
         Case(f"ghost-{level}", partial(layers.GhostConv, c, c), shapes, timed=True),
         Case(f"cbam-{level}", partial(layers.CBAM, c), shapes, timed=True),
+        Case(f"eca-{level}", partial(layers.ECA, c), shapes, timed=True),
+        Case(f"coord-att-{level}", partial(layers.CoordAtt, c), shapes, timed=True),
         Case(f"criss-cross-{level}", partial(layers.CrissCrossAttention, c), shapes, timed=True),
         Case(
             f"bifpn-junction-{level}",

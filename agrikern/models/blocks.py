@@ -86,6 +86,10 @@ def _cbam(channels: int, *options: int) -> nn.Module:
     return layers.CBAM(channels, channels, *options)
 
 
+def _coord_att(channels: int, *options: int) -> nn.Module:
+    return layers.CoordAtt(channels, channels, *options)
+
+
 def _nam(channels: int, spatial: Any = False, *_: Any) -> nn.Module:
     """Forks write a second width or a reduction, without effect. Only `true` adds the gate."""
     return layers.NAM(channels, spatial=spatial is True)
@@ -121,6 +125,8 @@ BLOCKS: dict[str, Maker] = {
     "SAConv2d": conv_like(layers.SAConv2d),
     "CBAM": same_width(_cbam),
     "SE": same_width(layers.SE),
+    "ECA": same_width(layers.ECA),
+    "CoordAtt": same_width(_coord_att),
     "CrissCrossAttention": same_width(layers.CrissCrossAttention),
     "BiFPN_Add2": weighted_add(layers.BiFPN_Add2),
     "BiFPN_Add3": weighted_add(layers.BiFPN_Add3),

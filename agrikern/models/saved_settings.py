@@ -24,8 +24,8 @@ BOOKKEEPING = {
 SHAPES = {
     "c", "c_", "c1", "c2", "channel", "channels", "chanel_in", "in_channel", "in_channels",
     "in_dim", "in_planes", "out_channel", "out_channels", "hidden", "n_dims", "ratio", "reduction",
-    "kernel_size", "groups", "order", "num_codes", "deploy", "res_conv", "use_layer_scale",
-    "use_deform", "pos", "pos_emb", "no_spatial",
+    "kernel_size", "k_size", "groups", "order", "num_codes", "deploy", "res_conv",
+    "use_layer_scale", "use_deform", "pos", "pos_emb", "no_spatial",
 }
 # A head's caches and export switches, and how its implicit layers were initialised.
 OF_HEADS = {
@@ -41,6 +41,7 @@ SAME_KINDS = {
     "SyncBatchNorm": "BatchNorm2d",
     "BatchNormXd": "BatchNorm2d",
     "HorLayerNorm": "LayerNorm",
+    "h_swish": "Hardswish",
 }
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 IDENTITIES = ("Identity", "Dropout", "Dropout2d", "DropPath")  # in eval mode
@@ -51,13 +52,16 @@ FUNCTIONS: dict[type, tuple[str, ...]] = {
     layers.BiFPN_Add2: ("SiLU",),
     layers.BiFPN_Add3: ("SiLU",),
     layers.CBAM: ("AdaptiveAvgPool2d", "AdaptiveMaxPool2d", "ReLU", "Sigmoid"),
+    layers.CoordAtt: ("AdaptiveAvgPool2d", "Sigmoid"),
     layers.CrissCrossAttention: ("Softmax",),
+    layers.ECA: ("AdaptiveAvgPool2d", "Sigmoid"),
     layers.HorBlock: ("GELU",),
     layers.MHSA: ("Softmax",),
     layers.NAM: ("Sigmoid",),
     layers.SE: ("AdaptiveAvgPool2d", "ReLU", "Sigmoid"),
     layers.SimAM: ("Sigmoid",),
     LightMLP: ("GELU",),
+    nn.Hardswish: ("h_sigmoid", "ReLU6"),
     VisualCenter: ("Mean", "ReLU", "Sigmoid"),
 }
 FUNCTION_SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -66,6 +70,10 @@ FUNCTION_SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
     "GELU": {"approximate": ("none",)},
     "Mean": {"dim": (1,)},
     "Softmax": {"dim": (-1, 3)},
+}
+# Where one block's differ from those.
+BLOCK_SETTINGS: dict[tuple[type, str], dict[str, tuple[Any, ...]]] = {
+    (layers.CoordAtt, "AdaptiveAvgPool2d"): {"output_size": ((None, 1), (1, None))},
 }
 
 
@@ -177,7 +185,8 @@ def _of_extra_child(
         return {f"{owner}.act": _activation(path, theirs)}
     if kind not in FUNCTIONS.get(type(block), ()):
         raise ValueError(f"{path} is a {kind}, which agrikern's {type(block).__name__} lacks")
-    for key, allowed in FUNCTION_SETTINGS.get(kind, {}).items():
+    settings = BLOCK_SETTINGS.get((type(block), kind), FUNCTION_SETTINGS.get(kind, {}))
+    for key, allowed in settings.items():
         value = vars(theirs).get(key, allowed[0])
         if _plain(value) not in allowed:
             raise ValueError(f"{path} has {key} {_shown(value)}, but agrikern's has {allowed[0]!r}")

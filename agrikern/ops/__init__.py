@@ -9,10 +9,13 @@ from agrikern.ops.bifpn import weighted_sum
 from agrikern.ops.box_loss import ciou_loss, siou_loss
 from agrikern.ops.conv import conv_bn_act, pack_filter
 from agrikern.ops.conv.arguments import Source
+from agrikern.ops.coordinate import coordinate_attention
+from agrikern.ops.coordinate.arguments import CoordinateGate
 from agrikern.ops.criss_cross import criss_cross_attention
 from agrikern.ops.decode import decode_boxes
 from agrikern.ops.depthwise import depthwise_bn_act
 from agrikern.ops.depthwise.gated import gated_depthwise
+from agrikern.ops.eca import efficient_channel_attention
 from agrikern.ops.encoding import soft_encoding
 from agrikern.ops.energy import simam
 from agrikern.ops.focal import focal_loss
@@ -28,6 +31,7 @@ __all__ = [
     "Activation",
     "Atrous",
     "ChannelGate",
+    "CoordinateGate",
     "Keypoints",
     "Norm",
     "Pointwise",
@@ -37,10 +41,12 @@ __all__ = [
     "cbam",
     "ciou_loss",
     "conv_bn_act",
+    "coordinate_attention",
     "criss_cross_attention",
     "decode_anchor_free",
     "decode_boxes",
     "depthwise_bn_act",
+    "efficient_channel_attention",
     "focal_loss",
     "gated_depthwise",
     "max_pool_2x2",

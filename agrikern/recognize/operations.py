@@ -97,6 +97,8 @@ class Operations(TorchDispatchMode):
         name = func.overloadpacket.__name__
         name = name if name in PLUMBING else name.removesuffix("_")
         self.counts[name] += 1
+        if name == "hardtanh" and args[1:] == (0, 6):
+            self.counts["relu6"] += 1
         if is_in_a_reference():
             self.calls_references = True
         else:

@@ -24,7 +24,8 @@ class Proven(NamedTuple):
 class Seen(NamedTuple):
     """What one call of a block ran."""
 
-    operations: Counter[str]  # ATen's names, without the in-place underscore
+    # ATen's names, without the in-place underscore. A hardtanh on [0, 6] also counts as a relu6.
+    operations: Counter[str]
     calls_references: bool  # of `agrikern.ops`, as our own layers do
     casts_to_float32: bool  # a head's floats, with `.float()`
 

@@ -116,6 +116,24 @@ void gate_gradient(Team& team, GateGradient args, Index spans, float* grad_gate,
 void gated_input_gradient(Team& team, GateGradient args, const float* grad_pooled,
                           const float* ties, Map grad_x);
 
+// eca.cpp. `means` and `gate` are [B][C]. `grad_bias` and `grad_x` may be absent.
+struct ChannelConv {
+  const float *weight, *bias;  // [size], with size odd, and one value or null
+  Index size;
+};
+void eca_forward(Team& team, Map x, ChannelConv conv, Index spans, float* means, float* gate,
+                 Map out);
+void eca_backward(Team& team, Map grad, Map x, ChannelConv conv, Index spans, const float* means,
+                  const float* gate, float* grad_weight, float* grad_bias, Map grad_x);
+
+// coordinate.cpp. Each array holds strips, [B·H + B·W][C]: every image's rows, then their columns.
+void strip_means(Team& team, Map x, float* means);
+// `gates` comes as the logits, and leaves as their sigmoids.
+void apply_strip_gates(Team& team, Map x, float* gates, Map out);
+void strip_logit_gradient(Team& team, Map grad, Map x, const float* gates, float* grad_logits);
+void strip_input_gradient(Team& team, Map grad, const float* gates, const float* grad_means,
+                          Map grad_x);
+
 // criss_cross.cpp. out = γ · attended + residual; `attended` may be `out`. A null γ is 1.
 // `softmaxes` has each pixel's largest logit and its sum of weights. As one log-sum-exp, unscaled
 // logits would leave the sum too few bits.

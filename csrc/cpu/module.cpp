@@ -68,6 +68,8 @@ template <>
 struct Wire<GateGradient>
     : TupleWire<GateGradient, Map, Map, Floats, Floats, Spatial, Floats, Floats, bool> {};
 template <>
+struct Wire<ChannelConv> : TupleWire<ChannelConv, Floats, Floats, Index> {};
+template <>
 struct Wire<Decoding> : TupleWire<Decoding, Floats, float, int, Index, float, float> {};
 template <>
 struct Wire<Qkv> : TupleWire<Qkv, Map, Map, Map> {};
@@ -170,6 +172,12 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(spatial_conv_gradient);
   AGRIKERN_BIND(gate_gradient);
   AGRIKERN_BIND(gated_input_gradient);
+  AGRIKERN_BIND(eca_forward);
+  AGRIKERN_BIND(eca_backward);
+  AGRIKERN_BIND(strip_means);
+  AGRIKERN_BIND(apply_strip_gates);
+  AGRIKERN_BIND(strip_logit_gradient);
+  AGRIKERN_BIND(strip_input_gradient);
   AGRIKERN_BIND(criss_cross_forward);
   AGRIKERN_BIND(criss_cross_backward);
   AGRIKERN_BIND(weighted_sum_forward);

@@ -69,17 +69,21 @@ model = build(
         [[2, -1], 1, "BiFPN_Concat2", [1]],
         [-1, 1, "agrikern.SPPF", [256, 5]],
         [-1, 1, "C2f", [128]],
+        [-1, 1, "ECA", [128]],
+        [-1, 1, "CoordAtt", [128]],
     ]
 )
 layers = model.model.model
-names = "SimConv Conv CBAM C3HB Twice BiFPN_Add2 BiFPN_Concat2 SPPF C2f Detect"
+names = "SimConv Conv CBAM C3HB Twice BiFPN_Add2 BiFPN_Concat2 SPPF C2f ECA CoordAtt Detect"
 assert [type(layer).__name__ for layer in layers] == names.split()
 is_ours = [type(layer).__module__.startswith("agrikern.") for layer in layers]
-assert is_ours == [True, False, True, True, False, True, True, True, False, False]
+assert is_ours == [True, False, True, True, False, True, True, True, False, True, True, False]
 widths = []
-hooks = [x.register_forward_hook(lambda *call: widths.append(call[2].shape[1])) for x in layers[:-1]]
+hooks = [
+    x.register_forward_hook(lambda *call: widths.append(call[2].shape[1])) for x in layers[:-1]
+]
 model.model(image)
-assert widths == [16, 32, 32, 64, 32, 16, 48, 64, 32], widths
+assert widths == [16, 32, 32, 64, 32, 16, 48, 64, 32, 32, 32], widths
 assert len(layers[3].m) == 2
 with pytest.raises(agrikern.models.ModelError, match="row 1: CBAM keeps its input's 16 channels"):
     build([[-1, 1, "Conv", [64, 3, 2]], [-1, 1, "CBAM", [512]]])

@@ -20,6 +20,9 @@ from tests.support import error
         (lambda: layers.CBAM(512, 7), "keeps its 512 channels, got out_channels=7"),
         (lambda: layers.CBAM(512, kernel_size=4), "odd kernel_size, got 4"),
         (lambda: layers.SE(8), "reduction of 16 .* got 8"),
+        (lambda: layers.ECA(64, 4), "odd kernel_size, got 4"),
+        (lambda: layers.CoordAtt(64, 32), "keeps its 64 channels, got out_channels=32"),
+        (lambda: layers.CoordAtt(64, reduction=0), "reduction of at least 1, got 0"),
         (lambda: layers.CrissCrossAttention(4), "reduction of 8 .* got 4"),
         (lambda: layers.SAC(8, 8, 3), "dilation 1 and padding 0"),
         (lambda: layers.BiFPN_Concat2(1, "l2"), "normalization must be one of"),
@@ -47,6 +50,16 @@ def test_yaml_scales_the_width_and_never_the_kernel(tmp_path, arguments, hidden,
     block = agrikern.models.create(path).model[1]
     assert block.channel_attention.f1.weight.shape == (hidden, 512, 1, 1)
     assert block.spatial_attention.conv.kernel_size == (size, size)
+
+
+def test_yaml_rows_of_eca_and_coordinate_attention():
+    rows = [["ECA", []], ["ECA", [1024, 7]], ["ECA", [1024, None]]]
+    rows += [["CoordAtt", [1024]], ["CoordAtt", [1024, 16]]]
+    backbone = [[-1, 1, *row] for row in [["Conv", [1024]], *rows]]
+    config = {"nc": 1, "anchors": 1, "width_multiple": 0.5, "backbone": backbone, "head": []}
+    blocks = agrikern.models.Detector(config).model
+    assert [block.conv.kernel_size for block in blocks[1:4]] == [(3,), (7,), (5,)]
+    assert [block.conv1.weight.shape[:2] for block in blocks[4:]] == [(16, 512), (32, 512)]
 
 
 def test_sac_keeps_the_function_of_a_plain_convs_checkpoint():

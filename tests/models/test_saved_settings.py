@@ -20,6 +20,18 @@ class DropPath(nn.Module):
         self.drop_prob = drop_prob
 
 
+class h_sigmoid(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu = nn.ReLU6()
+
+
+class h_swish(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sigmoid = h_sigmoid()
+
+
 def config_with(module, *arguments):
     sources = [0, 0] if module.startswith("BiFPN") else -1
     return {
@@ -62,6 +74,7 @@ def image():
         ("gnconv", "1.scale", 1 / 3),
         ("HorBlock", "1.norm2.eps", 0.5),
         ("CrissCrossAttention", "1.recurrence", 2),
+        ("CoordAtt", "1.act", nn.ReLU()),
         ("SAConv2d", "1.act", nn.ReLU()),
         ("EVCBlock", "1.act1", nn.SiLU()),
         ("EVCBlock", "1.l_MLP.norm1.eps", 0.5),
@@ -94,6 +107,7 @@ def test_setting_is_honoured_and_saved_again(reload, image, tmp_path, module, pa
         (["EVCBlock", 32], "1.lvc.LVC.2", nn.SiLU(), "is a SiLU"),
         (["CBAM", 32], "1.residual", True, "has residual True"),
         (["CBAM", 32], "1.channel_attention.relu", nn.LeakyReLU(0.1), "is a LeakyReLU"),
+        (["CoordAtt", 32], "1.pool_h", nn.AdaptiveAvgPool2d(1), "has output_size 1"),
         (["SE", 32], "1.fc.3", nn.Hardsigmoid(), "is a Hardsigmoid"),
         (["HorBlock", 32], "1.act", nn.GELU("tanh"), "has approximate 'tanh'"),
         (["MHSA", 32], "1.softmax", nn.Softmax(2), "has dim 2"),
@@ -115,6 +129,8 @@ def test_other_setting_is_refused_by_name(reload, row, path, value, message):
     [
         ("CBAM", {"channel_attention.relu": nn.ReLU(), "pool": nn.AdaptiveMaxPool2d((1, 1))}),
         ("SE", {"fc.1": nn.ReLU(inplace=True), "fc.3": nn.Sigmoid(), "channels": 32}),
+        ("ECA", {"avg_pool": nn.AdaptiveAvgPool2d(1), "sigmoid": nn.Sigmoid(), "k_size": 3}),
+        ("CoordAtt", {"pool_h": nn.AdaptiveAvgPool2d((None, 1)), "act": h_swish()}),
         ("HorBlock", {"act": nn.GELU(), "gnconv.order": 5, "gnconv.dims": [2, 4, 8, 16, 32]}),
         ("CrissCrossAttention", {"softmax": nn.Softmax(3), "INF": torch.diag}),
         ("C3", {"_agrikern": True, "_agrikern_hooks": OrderedDict(), "drop": nn.Dropout(0.1)}),

@@ -30,10 +30,12 @@ def test_parity(check, monkeypatch):
     "make",
     [
         partial(layers.CBAM, 16, reduction=4),
+        partial(layers.ECA, 16),
+        partial(layers.CoordAtt, 16),
         partial(layers.CrissCrossAttention, 16),
         partial(layers.SAC, 16, 16, 5, 2, 2),
     ],
-    ids=["cbam", "criss-cross", "sac"],
+    ids=["cbam", "eca", "coord-att", "criss-cross", "sac"],
 )
 def test_channels_last_weights_and_maps_that_are_slices(make, monkeypatch):
     """The gradient's stride is odd, where the plan saw only multiples of 8."""

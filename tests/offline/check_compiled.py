@@ -135,6 +135,8 @@ NARROW = {
         "conv/upsample-concat-p3",
         "depthwise/ghost-p3",
         "gates/*p3",
+        "op/eca/p3",
+        "coordinate/p3",
         "criss_cross/p3",
         "bifpn/p3",
         "atrous/*p3",

@@ -16,6 +16,8 @@ CUDNN = ["convolution"] * 3 + ["convolution_backward"] * 2
 # The most launches, and those among them that may be PyTorch's.
 BUDGETS = {
     "cbam": (15, []),
+    "eca": (7, []),
+    "coord-att": (18, []),
     "bifpn-junction": (20, []),
     "criss-cross": (17, ["add"]),  # autograd's, of the input's two gradients
     "sac": (50, CUDNN),

@@ -73,6 +73,18 @@ WRONG = [
         "spatial.weight must have shape (1, 2, 3, 3)",
         lambda: ops.cbam(X, ops.ChannelGate(W[:4]), ops.SpatialGate(TAPS)),
     ),
+    ("weight must have an odd number of taps", lambda: ops.efficient_channel_attention(X, V)),
+    ("weight must have shape (1, 1, 3)", lambda: ops.efficient_channel_attention(X, V[:3])),
+    ("bias must have shape (1,)", lambda: ops.efficient_channel_attention(X, TAPS[:1, :, 0], V)),
+    ("gate must be a CoordinateGate", lambda: ops.coordinate_attention(X, W)),
+    (
+        "gate.columns must have shape (4, 8, 1, 1)",
+        lambda: ops.coordinate_attention(X, ops.CoordinateGate(W, W.transpose(0, 1), W)),
+    ),
+    (
+        "norm.weight must have shape (4,)",
+        lambda: ops.coordinate_attention(X, ops.CoordinateGate(*[W[:4]] * 3, norm=Norm(V[:3]))),
+    ),
     ("k must have shape", lambda: ops.criss_cross_attention(X, X[:, :2], X)),
     ("v must have shape (2, 4, 6, 6)", lambda: ops.criss_cross_attention(X, X, X[:, :, 1:])),
     ("gamma must have shape (1,)", lambda: ops.criss_cross_attention(X, X, X, V)),

@@ -56,6 +56,11 @@ ARGUMENTS = {
         (s, d(st.sampled_from([None, 5, 16])), d(st.sampled_from([None, 1, 3, 7]))),
         {name: d(flags) for name in ("biases", "max_first", "with_max", "share_ties")},
     ),
+    "eca": lambda d, s: ((s, d(st.sampled_from([1, 3, 5, 9])), d(flags)), {}),
+    "coordinate": lambda d, s: (
+        (s, d(st.sampled_from([5, 8, 17])), d(activations)),
+        {"biases": d(flags), "norm": d(flags)},
+    ),
     "criss_cross": lambda d, s: ((s, d(st.integers(1, 9)), d(flags)), {}),
     "bifpn": lambda d, s: (
         (

@@ -19,37 +19,60 @@ class HardSwish(nn.Module):
 class Coordinate(nn.Module):
     """One gate for each row of a channel, and one for each column."""
 
-    def __init__(self, channels, hidden=8):
+    def __init__(self, channels, hidden=8, act=None, norm=True, bias=True):
         super().__init__()
-        self.over_columns = nn.AdaptiveAvgPool2d((None, 1))
-        self.over_rows = nn.AdaptiveAvgPool2d((1, None))
-        self.squeeze = nn.Conv2d(channels, hidden, 1)
-        self.norm = nn.BatchNorm2d(hidden)
-        self.act = HardSwish()
-        self.to_rows = nn.Conv2d(hidden, channels, 1)
-        self.to_columns = nn.Conv2d(hidden, channels, 1)
+        self.pool_h = nn.AdaptiveAvgPool2d((None, 1))
+        self.pool_w = nn.AdaptiveAvgPool2d((1, None))
+        self.conv1 = nn.Conv2d(channels, hidden, 1, bias=bias)
+        self.bn1 = nn.BatchNorm2d(hidden) if norm else nn.Identity()
+        self.act = act or HardSwish()
+        self.conv_h = nn.Conv2d(hidden, channels, 1, bias=bias)
+        self.conv_w = nn.Conv2d(hidden, channels, 1, bias=bias)
 
     def forward(self, x):
         _, _, height, width = x.size()
-        strips = torch.cat([self.over_columns(x), self.over_rows(x).permute(0, 1, 3, 2)], dim=2)
-        hidden = self.act(self.norm(self.squeeze(strips)))
+        strips = torch.cat([self.pool_h(x), self.pool_w(x).permute(0, 1, 3, 2)], dim=2)
+        hidden = self.act(self.bn1(self.conv1(strips)))
         rows, columns = torch.split(hidden, [height, width], dim=2)
-        columns = self.to_columns(columns.permute(0, 1, 3, 2)).sigmoid()
-        return x * columns * self.to_rows(rows).sigmoid()
+        columns = self.conv_w(columns.permute(0, 1, 3, 2)).sigmoid()
+        return x * columns * self.conv_h(rows).sigmoid()
+
+
+class CoordinateByMeans(nn.Module):
+    """The same with the strips along the width, and its layers in another order."""
+
+    def __init__(self, channels, hidden):
+        super().__init__()
+        self.to_columns = nn.Conv2d(hidden, channels, 1, bias=False)
+        self.to_rows = nn.Conv2d(hidden, channels, 1, bias=False)
+        self.squeeze = Unit(channels, hidden)
+
+    def forward(self, x):
+        rows = torch.mean(x, dim=3, keepdim=True).permute(0, 1, 3, 2)
+        hidden = self.squeeze(torch.cat((rows, torch.mean(x, dim=2, keepdim=True)), 3))
+        rows, columns = hidden.split([x.shape[2], x.shape[3]], 3)
+        row_gates = torch.sigmoid(self.to_rows(rows.permute(0, 1, 3, 2)))
+        return x * row_gates.expand_as(x) * torch.sigmoid(self.to_columns(columns)).expand_as(x)
 
 
 class EfficientChannel(nn.Module):
     """ECA: a 1-D conv along the channels' means."""
 
-    def __init__(self, channels, size=3):
+    def __init__(self, channels, size=3, gate=None, bias=False, **options):
         super().__init__()
         self.pool = nn.AdaptiveAvgPool2d(1)
-        self.mix = nn.Conv1d(1, 1, size, padding=size // 2, bias=False)
-        self.gate = nn.Sigmoid()
+        self.conv = nn.Conv1d(1, 1, size, **{"padding": size // 2} | options, bias=bias)
+        self.gate = gate or nn.Sigmoid()
 
     def forward(self, x):
         means = self.pool(x).squeeze(-1).transpose(-1, -2)
-        return x * self.gate(self.mix(means).transpose(-1, -2).unsqueeze(-1)).expand_as(x)
+        return x * self.gate(self.conv(means).transpose(-1, -2).unsqueeze(-1)).expand_as(x)
+
+
+class EfficientChannelByViews(EfficientChannel):
+    def forward(self, x):
+        logits = self.conv(x.mean((2, 3)).view(x.shape[0], 1, -1))
+        return x * logits.sigmoid().view(x.shape[0], -1, 1, 1)
 
 
 class MultiScale(nn.Module):

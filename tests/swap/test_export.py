@@ -27,6 +27,8 @@ def every_layer():
         [[-1, 3], 1, "BiFPN_Add2", [16]],
         [-1, 1, "CrissCrossAttention", [16]],
         [-1, 1, "SimAM", []],
+        [-1, 1, "ECA", []],
+        [-1, 1, "CoordAtt", []],
         [-1, 1, "NAM", [16, True]],
         [-1, 1, "RepConv", [16]],
         [[-1, 6], 1, "IDetect", ["nc", "anchors"]],

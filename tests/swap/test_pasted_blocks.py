@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import agrikern
 from agrikern import layers
 from agrikern.parity import rule
 from tests.support import error, kernels_run, randomized
-from tests.swap import pasted, studies
+from tests.swap import attention, pasted, studies
 
 C = 24
 VARIANTS = {
@@ -34,6 +35,11 @@ VARIANTS = {
     "se": ("se", 0, lambda: pasted.Squeeze(C, nn.Sigmoid())),
     "se-hard": ("se", 0, lambda: pasted.Squeeze(C, nn.Hardsigmoid(), bias=True)),
     "se-mobile": ("se", 0, lambda: pasted.Squeeze(C, pasted.mobile_sigmoid, bias=True)),
+    "eca": ("eca", 0, lambda: attention.EfficientChannel(C)),
+    "eca-by-views": ("eca", 0, lambda: attention.EfficientChannelByViews(C, 5, bias=True)),
+    "coordinate": ("coordinate", 0, lambda: attention.Coordinate(C)),
+    "coordinate-relu": ("coordinate", 0, lambda: attention.Coordinate(C, 5, nn.ReLU(), norm=False)),
+    "coordinate-by-means": ("coordinate", 0, lambda: attention.CoordinateByMeans(C, C)),
     "criss-cross": ("criss_cross", 0, lambda: pasted.CrissCross(C)),
     "criss-cross-twice": ("criss_cross", 0, lambda: pasted.CrissCross(C, rounds=2)),
     "add-2": ("bifpn_sum", 2, lambda: pasted.Fusion(2, act=nn.SiLU(), tail=nn.Conv2d(C, 10, 1))),
@@ -111,6 +117,11 @@ class OtherwiseWhenLarge(pasted.ForkCBAM):
         return x if x.shape[2] > 100 else super().forward(x)
 
 
+class CoordinateWithResidual(attention.Coordinate):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -118,6 +129,14 @@ class OtherwiseWhenLarge(pasted.ForkCBAM):
         lambda: pasted.ForkCBAM(C, act=nn.SiLU()),
         lambda: OtherwiseWhenLarge(C),
         lambda: pasted.ChannelHalf(C, 4, nn.ReLU(), pasted.global_amax),
+        lambda: attention.EfficientChannel(C, padding_mode="circular"),
+        lambda: attention.EfficientChannel(C, padding=2, dilation=2),
+        lambda: attention.EfficientChannel(C, gate=nn.Hardsigmoid()),
+        lambda: CoordinateWithResidual(C),
+        lambda: attention.Coordinate(C, act=nn.Hardtanh(0, 1000)),
+        lambda: attention.Coordinate(C, act=lambda u: u * (u + 3).relu() / 6),
+        lambda: attention.Coordinate(C, act=lambda u: u * F.hardtanh(u + 3, 0, 7) / 6),
+        lambda: attention.Coordinate(C, act=lambda u: u * torch.sigmoid(1.702 * u)),
         lambda: pasted.CrissCross(C, masked=False),
         lambda: pasted.Fusion(2, "clamped"),
         lambda: pasted.Switchable(C, C, rate=2),
@@ -201,6 +220,8 @@ def test_weighted_concat_goes_into_the_next_conv(shares):
     [
         (lambda: layers.CBAM(C, reduction=6), lambda: pasted.ForkCBAM(C), 0),
         (lambda: layers.SE(C, 6), lambda: pasted.Squeeze(C, nn.Sigmoid()), 0),
+        (lambda: layers.ECA(C, 5), lambda: attention.EfficientChannel(C, 5), 0),
+        (lambda: layers.CoordAtt(C, C, 2), lambda: attention.Coordinate(C, 12), 0),
         (lambda: layers.CrissCrossAttention(C, 2), lambda: pasted.CrissCross(C, rounds=2), 0),
         (lambda: layers.SAC(C, 8, 3, 1, 1), lambda: pasted.Switchable(C, 8), 0),
         (lambda: layers.SAConv2d(C, 8, 3, 2), lambda: pasted.Switchable(C, 8, 2, finish=True), 0),

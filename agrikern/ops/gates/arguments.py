@@ -76,10 +76,16 @@ def with_weights(
     )
 
 
+def weight_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
+    """That a gate's weights may have. Kernels widen them, so fp32 ones serve half maps too."""
+    return *matmul_dtypes(x)[1], *[torch.float32] * (x.element_size() == 2)
+
+
 def check(x: Tensor, channel: ChannelGate, spatial: SpatialGate | None) -> None:
     check_map("x", x)
     batch, channels, height, width = x.shape
-    device, dtypes = x.device, (*matmul_dtypes(x)[1], *[torch.float32] * (x.element_size() == 2))
+    device = x.device
+    dtypes = weight_dtypes(x)
     if not isinstance(channel.first, Tensor) or channel.first.ndim < 2 or not len(channel.first):
         raise TypeError(f"channel.first must be a weight matrix, got {channel.first!r}")
     hidden = channels if channel.second is None else len(channel.first)

@@ -1,0 +1,21 @@
+from agrikern.ops import efficient_channel_attention
+from agrikern.parity.case import PYRAMID, Call, Case, Shape
+
+
+def case(name: str, shape: Shape, size: int = 3, bias: bool = False, timed: bool = False) -> Case:
+    def module() -> Call:
+        return Call(
+            lambda self, x: efficient_channel_attention(x, self.weight, self.bias),
+            weight=(1, 1, size),
+            bias=(1,) if bias else None,
+        )
+
+    return Case(name, module, [shape], timed)
+
+
+CASES = [
+    case("eca", (2, 40, 9, 11), bias=True),
+    case("odd", (3, 71, 2, 3), 5),
+    case("more-taps-than-channels", (2, 3, 4, 1), 9),
+    *(case(level, (4, c, side, side), timed=True) for level, (c, side) in PYRAMID.items()),
+]
