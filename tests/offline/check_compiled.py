@@ -122,6 +122,11 @@ NARROW = {
     "conv_gradient_kernel": 32,
     "local_mean_kernel": 32,
     "cast_tensors": 32,
+    "tap_gradient_kernel": 32,
+    # These read one vector for each row and column of a map.
+    "strip_conv_kernel": 32,
+    "conv_gradients_kernel": 32,
+    "merge_gradients_kernel": 32,
     # A thread has four channels: on an H100 that was faster than eight.
     "depthwise_forward": 64,
     "depthwise_weight_gradient": 64,

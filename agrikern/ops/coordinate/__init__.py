@@ -54,7 +54,8 @@ class CoordinateAttention(Operation):
     def plan(self) -> Run | None:
         x = self.x
         gate = self.gate
-        kernels = OP.kernels(x)
+        trains = needs_graph(*self.operands())
+        kernels = OP.kernels(x, trains)
         norm_kernels = kernels and norm_act.OP.kernels(x.new_empty(1, dtype=torch.float32))
         if kernels is None or norm_kernels is None:
             return None
@@ -69,7 +70,6 @@ class CoordinateAttention(Operation):
             x=spec,
             settings=gate.with_operands(*[None] * len(gate.operands)),
         )
-        trains = needs_graph(*self.operands())
         run = partial(direct_apply(_Coordinates), plan) if trains else plan.infer
         return converting(run, [convert])
 

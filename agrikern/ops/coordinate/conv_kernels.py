@@ -37,31 +37,38 @@ def conv_tile(x, weight, bias, out, first, end, inputs, outputs, TRANSPOSED: tl.
 def strip_conv_kernel(x, row_weight, row_bias, column_weight, column_bias, out, rows, strips, inputs, outputs,
                       TRANSPOSED: tl.constexpr, SIGMOID: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_O: tl.constexpr):
     first = tl.program_id(0) * BLOCK_P
-    if first < rows:
+    if column_weight is None:  # one conv for all strips
+        conv_tile(x, row_weight, row_bias, out, first, strips, inputs, outputs, TRANSPOSED, SIGMOID, BLOCK_I, BLOCK_O)
+    elif first < rows:
         conv_tile(x, row_weight, row_bias, out, first, rows, inputs, outputs, TRANSPOSED, SIGMOID, BLOCK_I, BLOCK_O)
     else:
         first += rows - tl.cdiv(rows, BLOCK_P) * BLOCK_P
         conv_tile(x, column_weight, column_bias, out, first, strips, inputs, outputs, TRANSPOSED, SIGMOID, BLOCK_I, BLOCK_O)
 
 
-@triton.jit
-def part_of_gradient(grad, x, out, begin, end, outputs, inputs):
-    """From this program's share of the strips in [begin, end): the weight's, and then the bias's."""
-    share = tl.cdiv(end - begin, tl.num_programs(1))
-    first = begin + tl.program_id(1).to(tl.int64) * share
-    count = tl.minimum(share, end - first)
-    layer_gradient(tl.program_id(0), grad + first * outputs, x + first * inputs, out, out + outputs * inputs, count, outputs, inputs)
-
-
-@triton.jit(do_not_specialize=["rows", "strips"])
+@triton.jit(do_not_specialize=["rows", "strips", "channels", "narrow"])
 def conv_gradients_kernel(means, hidden, grad_squeezed, grad_logits, partial, rows, strips, channels, narrow, pitch):
-    # partial[conv, part] has `pitch` elements. The convs are the squeeze, the rows' and the columns'.
+    # partial[conv, part] is the weight's and then the bias's gradient, from a share of the strips.
+    # The convs are the squeeze, the rows' and the columns'.
     conv = tl.program_id(2)
     out = partial + (conv.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * pitch
     if conv == 0:
-        part_of_gradient(grad_squeezed, means, out, 0, strips, narrow, channels)
+        grad = grad_squeezed
+        x = means
+        outputs = narrow
+        inputs = channels
     else:
-        part_of_gradient(grad_logits, hidden, out, tl.where(conv == 1, 0, rows), tl.where(conv == 1, rows, strips), channels, narrow)
+        grad = grad_logits
+        x = hidden
+        outputs = channels
+        inputs = narrow
+    begin = tl.where(conv == 2, rows, 0)
+    end = tl.where(conv == 1, rows, strips)
+    share = tl.cdiv(end - begin, tl.num_programs(1))
+    first = begin + tl.program_id(1) * share
+    count = tl.minimum(share, end - first)
+    first = first.to(tl.int64)
+    layer_gradient(tl.program_id(0), grad + first * outputs, x + first * inputs, out, out + channels * narrow, count, outputs, inputs)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from agrikern.ops.coordinate import conv_kernels, map_kernels
 from agrikern.ops.coordinate.arguments import CoordinateGate, Strips
+from agrikern.ops.layout import nchw_fallback_reason
 from agrikern.ops.triton_common import contiguous
 from agrikern.ops.triton_vectors import floats, gradient_for, layer_tiles
 from agrikern.runtime.maps import MapSpec, pixel_stride
@@ -29,7 +30,13 @@ CONVS = 3
 
 
 def _dot_side(channels: int) -> int:
-    return min(max(power_of_two(channels), 16), 64)
+    """An fp32 dot keeps its operands in registers, and 64 would spill."""
+    return min(max(power_of_two(channels), 16), 32)
+
+
+def refusal(x: Tensor, trains: bool) -> str | None:
+    """With two conversions, inference makes seven passes over the map where PyTorch makes six."""
+    return None if trains else nchw_fallback_reason(x)
 
 
 class BoundCoordinates:
@@ -84,7 +91,7 @@ class BoundCoordinates:
             BLOCK_P=tile.pixels,
             BLOCK_C=tile.channels,
         )
-        self._scale = over_patches(map_kernels.scale_kernel, SIDE=SCALE_SIDE, BLOCK_C=tile.channels)
+        self._scale = over_patches(map_kernels.scale_kernel, SIDE=SCALE_SIDE, BLOCK_C=tile.channels, num_warps=8)
         narrowing = partial(bind_conv, inputs=channels, outputs=narrow, sigmoid=False)
         widening = partial(bind_conv, inputs=narrow, outputs=channels)
         self._squeeze = narrowing(transposed=False)
@@ -128,7 +135,7 @@ class BoundCoordinates:
         means = self._reduce((None, 0, self._align), x, gates=None)
         squeezed = self._new_hidden()
         conv = gate.squeeze.contiguous(), contiguous(gate.squeeze_bias)
-        self._squeeze(means, *conv, *conv, squeezed)
+        self._squeeze(means, *conv, None, None, squeezed)
         return means, squeezed
 
     def apply(self, x: Tensor, hidden: Tensor, gate: CoordinateGate) -> tuple[Tensor, Tensor]:
@@ -153,8 +160,7 @@ class BoundCoordinates:
     ) -> Tensor:
         grad_means = self._new_strips()
         grad_x = self._new_map()
-        conv = gate.squeeze.contiguous(), None
-        self._mean_gradient(grad_squeezed, *conv, *conv, grad_means)
+        self._mean_gradient(grad_squeezed, gate.squeeze.contiguous(), None, None, None, grad_means)
         self._scale(*self._map_args(grad), gates, grad_means, grad_x)
         return grad_x
 

@@ -14,7 +14,7 @@ from agrikern.ops.triton_common import (
     multiple_of,
     store_tile,
 )
-from agrikern.ops.triton_vectors import LOADS, load_tiles, sum_all
+from agrikern.ops.triton_vectors import sum_all
 
 
 # fmt: off
@@ -51,11 +51,11 @@ def products_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, partial, x_stride
     image, begin, count = image_span(area, span)
     c = block_range(1, BLOCK_C)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for offset in range(0, count, LOADS * BLOCK_P):
-        first = image * area + begin + offset
-        grads, _ = load_tiles(grad, grad_stride, first, count - offset, c, channels, BLOCK_P)
-        values, _ = load_tiles(x, x_stride, first, count - offset, c, channels, BLOCK_P)
-        sums += tl.sum(grads * values, 0)
+    for offset in range(0, count, BLOCK_P):
+        cell = offset + tl.arange(0, BLOCK_P)
+        p = image * area + begin + cell
+        mask = (cell < count)[:, None] & (c < channels)[None, :]
+        sums += load_tile(grad, grad_stride, p, c, mask) * load_tile(x, x_stride, p, c, mask)
     tl.store(partial + tl.program_id(0).to(tl.int64) * channels + c, tl.sum(sums, 0), c < channels)
 
 
