@@ -5,7 +5,7 @@ import torch
 
 import agrikern
 from agrikern import layers, ops
-from tests.support import error, kernels_run, randomized
+from tests.support import channels_last, error, kernels_run, randomized
 
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -103,3 +103,39 @@ def test_repeats_bit_for_bit_in_deterministic_mode(make, backend, device):
             )
 
     assert all(map(torch.equal, gradients(), gradients()))
+
+
+@pytest.mark.parametrize(("make", "op"), [(layers.ECA, "eca"), (layers.CoordAtt, "coordinate")])
+@pytest.mark.parametrize("size", [(2, 37, 29), (1, 2, 1100)], ids=["bands", "two-rows"])
+@pytest.mark.parametrize("needs_grad_x", [False, True])
+def test_threads_share_the_sums_over_one_image(make, op, size, needs_grad_x):
+    block = randomized(make(70)).eval()
+    x = channels_last(torch.randn(size[0], 70, *size[1:])).requires_grad_(needs_grad_x)
+    leaves = [leaf for leaf in (x, *block.parameters()) if leaf.requires_grad]
+
+    def results():
+        y = block(x)
+        return y, *torch.autograd.grad(y.square().sum(), leaves)
+
+    with agrikern.use_backend("reference"):
+        expected = results()
+    before = torch.get_num_threads()
+    torch.set_num_threads(5)
+    try:
+        with kernels_run() as ran:
+            first = results()
+        second = results()
+    finally:
+        torch.set_num_threads(before)
+    assert op in ran
+    assert error(first, expected) < 1e-5
+    assert all(map(torch.equal, first, second))
+
+
+def test_eca_leaves_nchw_to_pytorch():
+    x = torch.randn(2, 8, 5, 6, requires_grad=True)
+    for given, expected in ((x, []), (channels_last(x), ["eca"])):
+        with kernels_run() as ran:
+            y = ops.efficient_channel_attention(given, torch.randn(1, 1, 3))
+        assert ran == expected
+        assert y.stride() == given.stride()

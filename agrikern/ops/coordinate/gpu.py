@@ -91,7 +91,9 @@ class BoundCoordinates:
             BLOCK_P=tile.pixels,
             BLOCK_C=tile.channels,
         )
-        self._scale = over_patches(map_kernels.scale_kernel, SIDE=SCALE_SIDE, BLOCK_C=tile.channels, num_warps=8)
+        self._scale = over_patches(
+            map_kernels.scale_kernel, SIDE=SCALE_SIDE, BLOCK_C=tile.channels, num_warps=8
+        )
         narrowing = partial(bind_conv, inputs=channels, outputs=narrow, sigmoid=False)
         widening = partial(bind_conv, inputs=narrow, outputs=channels)
         self._squeeze = narrowing(transposed=False)
