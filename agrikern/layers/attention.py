@@ -118,7 +118,7 @@ class CoordAtt(Layer):
     def forward(self, x: Tensor) -> Tensor:
         means = torch.cat((x.mean(3), x.mean(2)), 2)[..., None]  # [B, C, H + W, 1]
         rows, columns = self.act(self.bn1(self.conv1(means))).split_with_sizes(x.shape[2:], 2)
-        return x * self.conv_w(columns).sigmoid().mT * self.conv_h(rows).sigmoid()
+        return x * self.conv_w(columns).sigmoid().transpose(2, 3) * self.conv_h(rows).sigmoid()
 
 
 class NAM(Layer):

@@ -13,4 +13,4 @@ def coordinate_attention(x: Tensor, gate: CoordinateGate) -> Tensor:
     rows, columns = hidden.split_with_sizes(x.shape[2:], 2)
     row_gates = F.conv2d(rows, gate.rows, gate.rows_bias).sigmoid()
     column_gates = F.conv2d(columns, gate.columns, gate.columns_bias).sigmoid()
-    return x * column_gates.mT * row_gates
+    return x * column_gates.transpose(2, 3) * row_gates

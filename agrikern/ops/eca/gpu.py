@@ -43,7 +43,7 @@ class BoundEca:
             sizes = {"area": height * width, "channels": channels}
             return BoundKernel(kernel, grid, x.device, **sizes, **constants)
 
-        over_spans = partial(
+        over_spans: Any = partial(
             bind, grid=spans.grid, x_stride=x.stride, span=spans.pixels, **spans.blocks
         )
         over_tiles = partial(
