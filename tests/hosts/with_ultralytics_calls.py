@@ -26,14 +26,16 @@ model.model.model[0].conv.weight.data.zero_()
 for _ in range(2):
     with kernels_run() as ran:
         assert error(frozen.predict(image, **options)[0].boxes.data, expected) < 1e-4
-    assert "anchor_free" in ran and "norm_act" not in ran, ran
+    assert "anchor_free" in ran, ran
+    assert "norm_act" not in ran, ran
 assert error(frozen(image)[0], rows) < 1e-4
 photo = (255 * image[0].permute(1, 2, 0)).byte().numpy()
 assert len(frozen(photo, **options)[0].boxes)
 with kernels_run() as ran:
     frozen.val(data=sys.argv[1], plots=False, workers=0, **options)
 assert "anchor_free" in ran
-assert model.predictor is not None and not agrikern.explain(model).accelerated
+assert model.predictor is not None
+assert not agrikern.explain(model).accelerated
 with pytest.raises(RuntimeError, match="cannot be trained"):
     frozen.train(data=sys.argv[1])
 with pytest.raises(RuntimeError, match="without `dtype`"):

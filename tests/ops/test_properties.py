@@ -1,6 +1,5 @@
 """Every op on drawn shapes, strides, dtypes and options, with NaN around inputs and outputs."""
 
-from agrikern.ops.activation import KINDS
 import importlib
 from unittest.mock import patch
 
@@ -12,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from agrikern import ops
+from agrikern.ops.activation import KINDS
 from agrikern.ops.dispatch import OPS
 from agrikern.parity import rule
 from agrikern.runtime import native
