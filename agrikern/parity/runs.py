@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from agrikern.runtime.backend import use_backend
+from agrikern.runtime.backend import current_backend, use_backend
 from agrikern.runtime.copies import deep_copy
+from agrikern.runtime.maps import is_unsafe_in_channels_last
 
 # "eval" is eval mode with gradients, as under frozen BN or Grad-CAM.
 Mode = Literal["inference", "eval", "training"]
@@ -67,6 +68,22 @@ def float_tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
+@contextmanager
+def _around_onednn_fault(module: nn.Module) -> Iterator[None]:
+    """A check gives the plain module channels-last maps, which its user may never do."""
+    convs = (part for part in module.modules() if isinstance(part, nn.Conv2d))
+    is_unsafe = current_backend() == "reference" and any(
+        conv.weight.is_cpu and is_unsafe_in_channels_last(conv.weight, conv.stride)
+        for conv in convs
+    )
+    was_enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = was_enabled and not is_unsafe  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
+
+
 def run(
     module: nn.Module, inputs: Sequence[Any], setting: Setting, upstream: Sequence[Tensor] | None
 ) -> Results:
@@ -80,7 +97,8 @@ def run(
         leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad}
         pairs = [(y, g.to(y)) for y, g in zip(outputs, upstream, strict=True) if y.requires_grad]
         ends, seeds = zip(*pairs, strict=True)
-        grads = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
+        with _around_onednn_fault(module):
+            grads = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
         results |= {f"gradient of {name}": g for name, g in zip(leaves, grads, strict=True)}
     return {name: x.detach().to("cpu", torch.float64, copy=True) for name, x in results.items()}
 

@@ -87,14 +87,15 @@ void pack_filter(Team& team, Filter filter, DType dtype, float* packed) {
   float* pairs = has_pairs(filter, dtype) ? packed + panels_size(filter) : nullptr;
   // A task takes whole cache lines of a panel's rows.
   constexpr Index kStrip = std::min(kPanel, kLineFloats);
-  team.split(round_up(filter.out_channels, kPanel) / kStrip, filter.depth() * kStrip, [&](Range strips) {
-    for (Index first = strips.begin * kStrip; first < strips.end * kStrip; first += kLanes) {
-      const Index panel = first / kPanel, lane = first % kPanel;
-      float* to = packed + panel * size + lane;
-      pack_vector(filter, first, to);
-      if (pairs) pair_rows(to, filter.depth(), pairs + panel * size / 2 + lane);
-    }
-  });
+  team.split(
+      round_up(filter.out_channels, kPanel) / kStrip, filter.depth() * kStrip, [&](Range strips) {
+        for (Index first = strips.begin * kStrip; first < strips.end * kStrip; first += kLanes) {
+          const Index panel = first / kPanel, lane = first % kPanel;
+          float* to = packed + panel * size + lane;
+          pack_vector(filter, first, to);
+          if (pairs) pair_rows(to, filter.depth(), pairs + panel * size / 2 + lane);
+        }
+      });
 }
 
 void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const float* packed,

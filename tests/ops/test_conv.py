@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from agrikern import layers, testing
 from agrikern.ops import Source, conv_bn_act, pack_filter
 from agrikern.ops.conv import cpu, reference
 from agrikern.runtime import native
@@ -74,7 +75,7 @@ def test_any_geometry(
 )
 def test_winograd_on_any_shape(batch, size, in_channels, out_channels, stride, padding, level):
     with pytest.MonkeyPatch.context() as patch, native.use_level(level):
-        patch.setattr(cpu, "prefers_winograd", lambda *_: True)
+        patch.setattr(cpu, "prefers_winograd", lambda *_, **__: True)
         check(
             torch.randn(batch, in_channels, *size),
             torch.randn(out_channels, in_channels, 3, 3),
@@ -87,6 +88,36 @@ def test_winograd_on_any_shape(batch, size, in_channels, out_channels, stride, p
 @pytest.mark.parametrize("stride", [1, 2])
 def test_winograd_with_a_filter_too_wide_for_the_cache(stride):
     check(torch.randn(1, 700, 18, 22), torch.randn(40, 700, 3, 3), stride=stride, padding=1)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.sampled_from([1, 3, 8, 17]),
+    st.sampled_from([5, 16, 32, 40, 70]),
+    pairs(1, 4),
+    pairs(1, 3),
+    pairs(0, 5),
+    pairs(1, 2),
+    st.booleans(),
+    st.sampled_from(native.levels()),
+)
+def test_patches_of_a_wide_map_are_read_in_place(
+    in_channels, out_channels, kernel, stride, padding, dilation, is_slice, level
+):
+    wider = channels_last(torch.full((2, in_channels + is_slice, 7, 47 * stride[1]), torch.nan))
+    x = wider[:, :in_channels].normal_()
+    weight = torch.randn(out_channels, in_channels, *kernel)
+    options = {"stride": stride, "padding": padding, "dilation": dilation}
+    with pytest.MonkeyPatch.context() as patch, native.use_level(level):
+        patch.setattr(cpu, "prefers_winograd", lambda *_, **__: False)
+        assert error(conv_bn_act(x, weight, **options), F.conv2d(x, weight, **options)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_strided_1x1_conv_of_an_image_trains(dtype):
+    """PyTorch's own gradient of this weight corrupts memory, given a channels-last input."""
+    block = layers.Conv(3, 48, kernel_size=1, stride=2)
+    testing.assert_parity(block, torch.rand(4, 3, 64, 64), dtype=dtype)
 
 
 def test_packed_filter_is_right_at_every_level():
@@ -113,7 +144,7 @@ def test_upsampled_and_scaled_sources_over_many_blocks(fine):
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("size", [(3, 3), (7, 26), (25, 8), (50, 49)])
 def test_winograd_with_dilation(monkeypatch, size, stride):
-    monkeypatch.setattr(cpu, "prefers_winograd", lambda *_: True)
+    monkeypatch.setattr(cpu, "prefers_winograd", lambda *_, **__: True)
     check(torch.randn(2, 17, *size), torch.randn(9, 17, 3, 3), stride=stride, padding=3, dilation=3)
 
 

@@ -1,6 +1,5 @@
 """Every op on drawn shapes, strides, dtypes and options, with NaN around inputs and outputs."""
 
-from agrikern.ops.activation import KINDS
 import importlib
 from unittest.mock import patch
 
@@ -12,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from agrikern import ops
+from agrikern.ops.activation import KINDS
 from agrikern.ops.dispatch import OPS
 from agrikern.parity import rule
 from agrikern.runtime import native
@@ -55,6 +55,11 @@ ARGUMENTS = {
     "gates": lambda d, s: (
         (s, d(st.sampled_from([None, 5, 16])), d(st.sampled_from([None, 1, 3, 7]))),
         {name: d(flags) for name in ("biases", "max_first", "with_max", "share_ties")},
+    ),
+    "eca": lambda d, s: ((s, d(st.sampled_from([1, 3, 5, 9])), d(flags)), {}),
+    "coordinate": lambda d, s: (
+        (s, d(st.sampled_from([5, 8, 17])), d(activations)),
+        {"biases": d(flags), "norm": d(flags)},
     ),
     "criss_cross": lambda d, s: ((s, d(st.integers(1, 9)), d(flags)), {}),
     "bifpn": lambda d, s: (

@@ -118,6 +118,7 @@ CASES = [
         lambda: Call(_of_upsampled, weight=(11, 9, 7, 7), bias=(11,)),
         [[(2, 9, 3, 5)]],
     ),
+    case("wide-map", [(1, 6, 4, 83)], 20, (3, 3), stride=2, residual=True),
     case("many-pixels", [(2, 5, 24, 23)], 19, (2, 3), padding=1),
     case("winograd-many-tiles", [(2, 24, 41, 42)], 24, (3, 3)),
     case("groups-2", [(2, 16, 6, 7)], 24, (3, 3), groups=2),
