@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from agrikern.layers.base import Layer
 from agrikern.layers.conv import make_activation
-from agrikern.ops.atrous.arguments import dilated
+from agrikern.layers.stock import is_centred, tail_of
+from agrikern.ops.atrous import SwitchableAtrous
+from agrikern.ops.atrous.arguments import Atrous, Pointwise, dilated
 from agrikern.ops.atrous.reference import local_mean, standardize
 from agrikern.ops.conv.arguments import Geometry
 
@@ -67,6 +69,17 @@ class SAC(Layer):
         for module in self._tail():
             y = module(y)
         return y
+
+    def _with_ops(self, x: Tensor) -> Tensor | None:
+        convs: list[Any] = [self.pre_context, self.switch, self.post_context]
+        if not all(is_centred(conv, size=1) for conv in convs):
+            return None
+        near = standardize(self.weight, self.weight_gamma, self.weight_beta).to(self.weight.dtype)
+        pointwise = [Pointwise(conv.weight, conv.bias) for conv in convs]
+        weights = Atrous(near, near + self.weight_diff, *pointwise)
+        geometry = Geometry(self.stride, self.padding, self.dilation, self.groups)
+        tail = tail_of(self._tail())
+        return tail.finish(SwitchableAtrous(x, weights, geometry, tail.norm, tail.activation).run())
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any

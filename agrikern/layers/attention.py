@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from agrikern.layers.base import Layer
 from agrikern.layers.conv import Conv
+from agrikern.layers.stock import is_centred, is_stock
+from agrikern.ops import ChannelGate, SpatialGate, cbam, criss_cross_attention
 from agrikern.ops.criss_cross import reference
 from agrikern.ops.energy.reference import simam
 from agrikern.ops.norm_gate.reference import shares
@@ -57,6 +59,15 @@ class CBAM(Layer):
         planes = torch.cat((x.mean(1, keepdim=True), x.max(1, keepdim=True)[0]), 1)
         return x * self.spatial_attention["conv"](planes).sigmoid()
 
+    def _with_ops(self, x: Tensor) -> Tensor | None:
+        first = self.channel_attention["f1"]
+        second = self.channel_attention["f2"]
+        conv = self.spatial_attention["conv"]
+        if not (is_centred(first, size=1) and is_centred(second, size=1) and is_centred(conv)):
+            return None
+        channel = ChannelGate(first.weight, first.bias, second.weight, second.bias)
+        return cbam(x, channel, SpatialGate(conv.weight, conv.bias))
+
 
 class SE(Layer):
     """Squeeze and excitation: a gate per channel, from the channel means."""
@@ -72,6 +83,14 @@ class SE(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.fc["2"](F.relu(self.fc["0"](x.mean((2, 3))))).sigmoid()[:, :, None, None]
+
+    def _with_ops(self, x: Tensor) -> Tensor | None:
+        first = self.fc["0"]
+        second = self.fc["2"]
+        if not (is_stock(first, nn.Linear) and is_stock(second, nn.Linear)):
+            return None
+        channel = ChannelGate(first.weight, first.bias, second.weight, second.bias, with_max=False)
+        return cbam(x, channel)
 
 
 class NAM(Layer):
@@ -140,4 +159,10 @@ class CrissCrossAttention(Layer):
         for _ in range(self.recurrence):
             q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)
             x = reference.criss_cross_attention(q, k, v, self.gamma, x)
+        return x
+
+    def _with_ops(self, x: Tensor) -> Tensor:
+        for _ in range(self.recurrence):
+            q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)
+            x = criss_cross_attention(q, k, v, self.gamma, residual=x)
         return x

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.layers.base import Layer
+from agrikern.layers.stock import geometry_of, tail_of
+from agrikern.ops import depthwise_bn_act
 from agrikern.ops.conv.arguments import Geometry
 from agrikern.program.folding import LinearConv, fold_norm, identity_like, merge_branches
 
@@ -75,6 +77,17 @@ class Conv(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.act(self.bn(self.conv(x)))
+
+    def _with_ops(self, x: Tensor) -> Tensor | None:
+        conv = self.conv
+        geometry = geometry_of(conv)
+        if geometry is None or not geometry.is_depthwise(conv.weight):
+            return None
+        tail = tail_of([self.bn, self.act])
+        y = depthwise_bn_act(
+            x, conv.weight, conv.bias, tail.norm, tail.activation, stride=geometry.stride[0]
+        )
+        return tail.finish(y)
 
     @torch.no_grad()
     def fuse(self) -> None:

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from agrikern.layers.base import Layer
 from agrikern.layers.csp import CrossStage
+from agrikern.layers.stock import is_centred
+from agrikern.ops import gated_depthwise
 from agrikern.ops.depthwise.reference import may_overflow
-from agrikern.runtime.backend import without_autocast
+from agrikern.runtime.backend import autocast_dtype, without_autocast
 
 
 class GnConv(Layer):
@@ -43,6 +45,18 @@ class GnConv(Layer):
             return y.to(gates.dtype)
         for gate, link in pairs:
             y = link(y * gate)
+        return y
+
+    def _with_ops(self, x: Tensor) -> Tensor | None:
+        conv = self.dwconv
+        may_be_half = may_overflow(x) or autocast_dtype(x) is torch.float16
+        if may_be_half or not is_centred(conv, groups=sum(self.widths)) or conv.bias is None:
+            return None
+        y, *maps = self.proj_in(x).split((self.widths[0], *self.widths), 1)
+        weights = (conv.weight * self.scale).split(self.widths)
+        biases = (conv.bias * self.scale).split(self.widths)
+        for i, link in enumerate([*self.pws, self.proj_out]):
+            y = link(gated_depthwise(maps[i], weights[i], biases[i], gate=y))
         return y
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from agrikern.layers.base import Layer
+from agrikern.ops import weighted_sum
 from agrikern.ops.bifpn.reference import check_normalization, normalize
 
 
@@ -48,6 +49,11 @@ class BiFPN_Add2(_Weighted):
     def forward(self, maps: list[Tensor]) -> Tensor:
         first, *others = self._scaled(maps)
         return self.conv(F.silu(sum(others, first)))
+
+    def _with_ops(self, maps: list[Tensor]) -> Tensor | None:
+        if len(maps) != self.inputs:
+            return None
+        return self.conv(weighted_sum(maps, self.w, self.normalization, self.epsilon, "silu"))
 
 
 class BiFPN_Add3(BiFPN_Add2):

@@ -13,10 +13,17 @@ from torch import Tensor, nn
 from agrikern.parity import first_use
 from agrikern.parity.case import Case
 from agrikern.runtime import native
-from agrikern.runtime.backend import KernelError, current_backend, report_failure, setting, side_for
+from agrikern.runtime.backend import (
+    KERNEL_DTYPES,
+    KernelError,
+    current_backend,
+    report_failure,
+    setting,
+    side_for,
+)
 from agrikern.runtime.triton_launch import is_ampere_or_newer
 
-GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+GPU_DTYPES = KERNEL_DTYPES["gpu"]
 FLOATING = (*GPU_DTYPES, torch.float64)
 
 
@@ -84,7 +91,7 @@ class Op:
     def _refusal(self, side: str, x: Tensor, details: tuple[object, ...]) -> str | None:
         if side == "reference":
             return f"the backend has no kernels for {x.device.type} tensors"
-        if x.dtype not in (native.DTYPES if side == "cpu" else GPU_DTYPES):
+        if x.dtype not in KERNEL_DTYPES[side]:
             return f"no {side.upper()} kernel for {x.dtype}"
         if x.numel() == 0:
             return "empty input"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from agrikern.ops.layout import in_layout
-from agrikern.runtime.backend import needs_reference
+from agrikern.runtime.backend import compiles_kernels, needs_reference
 from agrikern.runtime.maps import is_channels_last
 
 # Takes an operation's operands, and gives its result.
@@ -46,10 +46,17 @@ class Operation:
         """Whether PyTorch's result would be channels-last, or is no map."""
         return is_channels_last(self.x)
 
+    def compiled(self) -> Any:
+        """What `torch.compile` traces. `library.compilable` puts a registered op here."""
+        return self.reference(*self.operands())
+
     def run(self) -> Any:
         """One call, as a public function makes it."""
         operands = self.operands()
         if needs_reference(*operands):
+            first = [x for x in operands if isinstance(x, Tensor)][:1]
+            if first and compiles_kernels(first[0]):
+                return self.compiled()
             return self.reference(*operands)
         self.check()
         planned = self.plan()

@@ -13,6 +13,10 @@ from torch import Tensor, nn
 from agrikern.runtime import internals
 
 BACKENDS = ("auto", "reference", "cpu", "gpu")
+KERNEL_DTYPES = {
+    "cpu": (torch.float32, torch.bfloat16),  # in the order of DType in map.h
+    "gpu": (torch.float32, torch.float16, torch.bfloat16),
+}
 T = TypeVar("T")
 
 
@@ -64,12 +68,16 @@ def current_backend() -> str:
 
 def side_for(tensor: Tensor) -> str:
     """Whose kernels may run on this tensor: "cpu", "gpu" or "reference"."""
+    return _side_for(tensor.is_cpu, tensor.is_cuda)
+
+
+def _side_for(is_cpu: bool, is_cuda: bool) -> str:
     backend = _backend.get()
-    if tensor.is_cpu:
+    if is_cpu:
         if backend == "gpu":
             return "gpu" if gpu_kernels_take_cpu_tensors else "reference"
         return "reference" if backend == "reference" else "cpu"
-    on_nvidia = tensor.is_cuda and torch.version.hip is None
+    on_nvidia = is_cuda and torch.version.hip is None
     return "gpu" if on_nvidia and backend in ("auto", "gpu") else "reference"
 
 
@@ -90,6 +98,21 @@ def report_failure(message: str, instead: str = "Plain PyTorch runs instead") ->
 def is_tracing() -> bool:
     """True where ops are being recorded or transformed, which would miss a raw-pointer kernel."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or internals.is_transforming()
+
+
+def compiles_kernels(x: Tensor) -> bool:
+    """True while `torch.compile` traces a graph in which our kernels may run on this tensor."""
+    return torch.compiler.is_dynamo_compiling() and _compiles_kernels(x.device.type, x.dtype)
+
+
+# Traced, `is_exporting` is true under `torch.compile` too in torch 2.10, and a ContextVar breaks
+# the graph.
+@internals.constant_while_compiling
+def _compiles_kernels(device: str, dtype: torch.dtype) -> bool:
+    if torch.compiler.is_exporting() or internals.is_transforming():
+        return False
+    side = _side_for(is_cpu=device == "cpu", is_cuda=device == "cuda")
+    return internals.can_run_above_autograd and dtype in KERNEL_DTYPES.get(side, ())
 
 
 def is_plain(value: object) -> bool:
@@ -116,16 +139,21 @@ def needs_graph(*values: object) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
 
 
+@internals.constant_while_compiling  # torch 2.11 cannot trace the question
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give a conv or matmul of this tensor, if it applies."""
     if not internals.may_autocast() or tensor.dtype is torch.float64:
         return None
     device = tensor.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    enabled = _has_autocast(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     """For matmuls on this tensor's device that must keep their operands' precision."""
-    active = internals.may_autocast() and torch.amp.is_autocast_available(tensor.device.type)
+    active = internals.may_autocast() and _has_autocast(tensor.device.type)
     return torch.autocast(tensor.device.type, enabled=False) if active else nullcontext()

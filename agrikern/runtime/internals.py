@@ -3,17 +3,24 @@
 Where the answer cannot be had, the stand-in gives the one that leaves the work to PyTorch.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _are_transforms_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
+_set_excluded: Any = getattr(torch._C, "_SetExcludeDispatchKeyGuard", None)
+_AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+
+can_run_above_autograd = _set_excluded is not None
 
 # A quick way to skip the questions about one device, which give the right answer alone.
 may_autocast: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
@@ -30,6 +37,24 @@ def is_transforming() -> bool:
         or _are_transforms_active()
         or getattr(forward_ad, "_current_level", 0) >= 0
     )
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """Dynamo calls it, and keeps the answer without a guard.
+
+    This is `torch.compiler.assume_constant_result`, which takes seconds to import Dynamo.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextmanager
+def above_autograd() -> Iterator[None]:
+    """Lets autograd record in a custom op's kernel, where the dispatcher has switched it off."""
+    with ExitStack() as stack:
+        for key in _AUTOGRAD_KEYS:
+            stack.enter_context(_set_excluded(getattr(torch._C.DispatchKey, key), False))
+        yield
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agrikern.runtime.backend import KernelError, setting
+from agrikern.runtime.backend import KERNEL_DTYPES, KernelError, setting
 from agrikern.runtime.maps import MapSpec, pixel_stride, with_huge_pages
 
-DTYPES = (torch.float32, torch.bfloat16)  # in the order of DType in map.h
+DTYPES = KERNEL_DTYPES["cpu"]
 NO_MAP = (0, 0, 0, 0, 0, 0, 0)
 _PLAIN = (Tensor, nn.Parameter)
 

@@ -64,10 +64,16 @@ class Programs:
         return compiled, compiled.guard.tensors(block)
 
 
+@internals.constant_while_compiling
+def has_global_hooks() -> bool:
+    """Whether some hook must see the call of every module."""
+    return not internals.global_hook_ids() <= own_hooks
+
+
 def enter(block: nn.Module, method: Method, x: Any) -> Any:
     """What `method(block, x)` gives, or DECLINED."""
     backend = current_backend()
-    if backend == "reference" or is_tracing() or not internals.global_hook_ids() <= own_hooks:
+    if backend == "reference" or is_tracing() or has_global_hooks():
         return DECLINED
     is_list = type(x) is list or type(x) is tuple
     inputs = x if is_list else (x,)

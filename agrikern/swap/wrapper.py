@@ -11,20 +11,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from agrikern.recognize.modules import FLAG, unwrapped
-from agrikern.swap.region import DECLINED, Programs, enter
+from agrikern.recognize.modules import FLAG, Method, unwrapped
+from agrikern.runtime.backend import compiles_kernels
+from agrikern.runtime.maps import is_map
+from agrikern.swap.region import DECLINED, Programs, enter, has_global_hooks
 from agrikern.swap.sequential import Sequential
 
 
-def wrap(cls: type, name: str) -> None:
-    """Does nothing to a method that is wrapped already."""
+def wrap(cls: type, name: str, with_ops: Method | None = None) -> None:
+    """Does nothing to a method that is wrapped already.
+
+    Under `torch.compile`, `with_ops` stands in for the method unless it gives None.
+    """
     method = getattr(cls, name)
     if unwrapped(method) is not method:
         return
     if not hasattr(cls, FLAG):
         setattr(cls, FLAG, False)
     cls._replicate_for_data_parallel = _replicate  # type: ignore[attr-defined]
-    setattr(cls, name, _wrapped(method))
+    setattr(cls, name, _wrapped(method, with_ops))
 
 
 def _replicate(self: nn.Module) -> nn.Module:
@@ -33,11 +38,15 @@ def _replicate(self: nn.Module) -> nn.Module:
     return nn.Module._replicate_for_data_parallel(self)
 
 
-def _wrapped(plain: FunctionType) -> FunctionType:
+def _wrapped(plain: FunctionType, with_ops: Method | None) -> FunctionType:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            not torch.compiler.is_compiling()
-            and args
+        if torch.compiler.is_compiling():
+            if with_ops is not None and len(args) == 1 and not kwargs and _takes_ops(self, args[0]):
+                result = with_ops(self, args[0])
+                if result is not None:
+                    return result
+        elif (
+            args
             and self._agrikern
             and ((len(args) == 1 and not kwargs) or _are_defaults(plain, args[1:], kwargs))
         ):
@@ -49,6 +58,16 @@ def _wrapped(plain: FunctionType) -> FunctionType:
     functools.update_wrapper(forward, plain)
     forward.__dict__.update(plain=plain, wrapper=forward)
     return forward  # type: ignore[return-value]
+
+
+def _takes_ops(block: Any, x: Any) -> bool:
+    maps = x if type(x) is list or type(x) is tuple else (x,)
+    return (
+        block._agrikern is not False
+        and len(maps) > 0
+        and all(is_map(member) and compiles_kernels(member) for member in maps)
+        and not has_global_hooks()
+    )
 
 
 def _are_defaults(plain: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -54,3 +54,16 @@ def test_direct_apply_skips_the_python_part():
     x = torch.ones((), requires_grad=True)
     assert torch.autograd.grad(apply(x), x) == (2,)
     assert not hasattr(apply, "__code__")
+
+
+def test_constant_while_compiling():
+    marked = internals.constant_while_compiling(lambda: None)
+    assert vars(marked) == vars(torch.compiler.assume_constant_result(lambda: None))
+
+
+def test_above_autograd():
+    x = torch.ones(2, requires_grad=True)
+    with torch._C._AutoDispatchBelowAutograd():
+        with internals.above_autograd():
+            assert (2 * x).requires_grad
+        assert not (2 * x).requires_grad

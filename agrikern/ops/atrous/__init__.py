@@ -18,6 +18,7 @@ from agrikern.ops.atrous.bound import BoundAtrous, SwitchableAtrousFunction
 from agrikern.ops.conv.arguments import Geometry, Pair
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read
+from agrikern.ops.library import compilable
 from agrikern.ops.norm import Norm, check_norm, norm_operands, with_operands
 from agrikern.ops.norm_act.bound import BoundNorm
 from agrikern.ops.operation import Operation, Run, converting
@@ -49,6 +50,7 @@ def switchable_atrous_conv(
     return SwitchableAtrous(x, weights, geometry, norm, Activation.of(activation)).run()
 
 
+@compilable
 @dataclass
 class SwitchableAtrous(Operation):
     name = OP.name

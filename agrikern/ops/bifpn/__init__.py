@@ -14,6 +14,7 @@ from agrikern.ops.bifpn import reference
 from agrikern.ops.conv.arguments import Source, as_sources
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.library import compilable
 from agrikern.ops.norm_act.bound import as_planned
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.internals import direct_apply
@@ -56,6 +57,7 @@ def weighted_sum(
     ).run()
 
 
+@compilable
 @dataclass
 class WeightedSum(Operation):
     name = OP.name

@@ -12,6 +12,7 @@ from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.criss_cross import reference
 from agrikern.ops.dispatch import GPU_DTYPES, Op
 from agrikern.ops.layout import as_read, channels_last
+from agrikern.ops.library import compilable
 from agrikern.ops.norm_act.bound import as_planned
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph, needs_reference
@@ -36,12 +37,10 @@ def criss_cross_attention(
     """
     if not needs_reference(q, k, v):
         check_map("q", q)
-        check_map("v", v)
-        check_tensor("k", k, q.shape, q.device, (q.dtype,))
-        check_tensor("v", v, (len(q), v.shape[1], *q.shape[2:]), q.device, (q.dtype,))
     return CrissCross((q, k, v), q.shape[1], gamma, residual).run()
 
 
+@compilable
 @dataclass
 class CrissCross(Operation):
     name = OP.name
@@ -67,6 +66,11 @@ class CrissCross(Operation):
         first = self.maps[0]
         gamma = self.gamma
         check_map("q", first)
+        if len(self.maps) == 3:
+            q, k, v = self.maps
+            check_map("v", v)
+            check_tensor("k", k, q.shape, q.device, (q.dtype,))
+            check_tensor("v", v, (len(q), v.shape[1], *q.shape[2:]), q.device, (q.dtype,))
         if gamma is not None:
             shape: Any = gamma.shape if isinstance(gamma, Tensor) and gamma.numel() == 1 else (1,)
             check_tensor("gamma", gamma, shape, first.device, companion_dtypes(first.dtype))

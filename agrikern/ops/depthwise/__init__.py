@@ -16,6 +16,7 @@ from agrikern.ops.conv.two_passes import BoundConv, has_second_pass, plan_in_two
 from agrikern.ops.depthwise import taps
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, nchw_fallback_reason
+from agrikern.ops.library import compilable
 from agrikern.ops.norm import NO_EPILOGUE, Epilogue, Norm, check_norm
 from agrikern.ops.operation import Run
 from agrikern.runtime.backend import needs_reference
@@ -47,8 +48,8 @@ def depthwise_bn_act(
     result is (x ‖ y) + residual, of 2C channels.
     """
     check_norm(norm)
-    if not needs_reference(x, weight, bias, residual, *(norm.tensors if norm else ())):
-        check_arguments(x, weight, bias, norm, residual, stride, keep_input)
+    if not needs_reference(weight):
+        check_map("weight", weight)
     padding = weight.shape[2] // 2
     call = _Depthwise(
         sources=[Source(x)],
@@ -63,10 +64,22 @@ def depthwise_bn_act(
     return call.run()
 
 
+@compilable
 @dataclass
 class _Depthwise(ConvArguments):
     def reference(self, *operands: Any) -> Tensor:
         return conv_bn_act(self, *operands)
+
+    def check(self) -> None:
+        check_arguments(
+            x=self.sources[0].tensor,
+            weight=self.filter.weight,
+            bias=self.bias,
+            norm=self.norm,
+            residual=self.residual,
+            stride=self.geometry.stride[0],
+            keep_input=self.concat_with_input,
+        )
 
     def plan(self) -> Run | None:
         return plan_depthwise(self)

@@ -11,6 +11,7 @@ from torch import Tensor
 from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.depthwise import OP, check_arguments, reference
 from agrikern.ops.layout import as_read, channels_last
+from agrikern.ops.library import compilable
 from agrikern.ops.norm import Epilogue
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.internals import direct_apply
@@ -22,6 +23,7 @@ def gated_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor
     return GatedDepthwise(x, weight, bias, gate).run()
 
 
+@compilable
 @dataclass
 class GatedDepthwise(Operation):
     name = OP.name

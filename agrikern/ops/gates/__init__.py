@@ -15,6 +15,7 @@ from agrikern.ops.gates import arguments, reference
 from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.gates.saved import LogitGradient
 from agrikern.ops.layout import as_read, channels_last
+from agrikern.ops.library import compilable
 from agrikern.ops.norm import check_norm, norm_operands
 from agrikern.ops.norm_act.bound import BoundNorm, as_planned
 from agrikern.ops.operation import Operation, Run, converting
@@ -35,6 +36,7 @@ def cbam(x: Tensor, channel: ChannelGate, spatial: SpatialGate | None = None) ->
     return Gates(x, channel, spatial).run()
 
 
+@compilable
 @dataclass
 class Gates(Operation):
     name = OP.name
