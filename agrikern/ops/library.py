@@ -36,7 +36,8 @@ _result_dtypes: dict[tuple[Any, ...], torch.dtype] = {}
 def compilable(cls: Declaration) -> Declaration:
     """Makes `agrikern::<class_name>` and its `_backward`, for a dataclass whose result is a map.
 
-    The class's `check` must reject all that its kernels cannot be given.
+    The class's `check` must reject all that its kernels cannot be given. Its Function may
+    keep an operand in any way, but a view of one only through `save_for_backward`.
     """
     name = re.sub(r"\B(?=[A-Z][a-z])", "_", cls.__name__.lstrip("_")).lower()
     define = partial(torch.library.custom_op, mutates_args=(), tags=TAGS)
@@ -133,15 +134,15 @@ def _fake_forward(tensors: list[Tensor], statistics: list[Tensor], *rest: Any) -
 
 def _backward(grad: Tensor, token: Tensor, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
     settings = Settings(*rest)
-    tape = take_tape(token, tensors, settings.needs)
-    if tape is None:
+    tape = take_tape(token)
+    if tape is None or not tape.fits(tensors, settings.needs):
         tape = Tape(tensors, settings.needs)
         tape.record(settings.run)
     taken = set(map(address, (grad, *tensors)))
     needed = [x for x, need in zip(tensors, settings.needs, strict=True) if need]
     return [
         _as_promised(_in_layout(found, _is_last(x)), _is_last(x), taken)
-        for x, found in zip(needed, tape.gradients(grad), strict=True)
+        for x, found in zip(needed, tape.gradients(grad, tensors), strict=True)
     ]
 
 

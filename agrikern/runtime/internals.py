@@ -57,6 +57,11 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
+def base_of(x: Tensor) -> Tensor | None:
+    """The tensor that x is a view of."""
+    return getattr(x, "_base", None)
+
+
 def has_saved_tensor_hooks() -> bool:
     """Under activation checkpointing or offloading, which must see every saved tensor."""
     return bool(_top_hooks(False))

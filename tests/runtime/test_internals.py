@@ -67,3 +67,9 @@ def test_above_autograd():
         with internals.above_autograd():
             assert (2 * x).requires_grad
         assert not (2 * x).requires_grad
+
+
+def test_base_of():
+    x = torch.ones(4)
+    assert internals.base_of(x[1:].view(3, 1)) is x
+    assert internals.base_of(x) is None

@@ -23,7 +23,17 @@ from tests.support import channels_last, error, kernels_run, randomized
 LAYERS = {case.name: case for case in CASES}
 TRAINING = rule.Setting()
 AUTOCAST = rule.Setting(dtype=torch.bfloat16)
+EVAL = rule.Setting(mode="eval")
 INFERENCE = rule.Setting(mode="inference")
+# Each registered op's folder, and its case if that is not the first.
+REGISTERED = {
+    "gates": ("gates", "normed-max-first"),
+    "criss_cross": ("criss_cross", None),
+    "weighted_sum": ("bifpn", "silu"),
+    "switchable_atrous": ("atrous", None),
+    "depthwise": ("depthwise", None),
+    "gated_depthwise": ("depthwise", "gated"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +80,7 @@ def step(module, x, call=None):
         ("bifpn-add", "bifpn", TRAINING),
         ("sac-bn-stride-2", "atrous", TRAINING),
         ("dwconv", "depthwise", AUTOCAST),
-        ("dwconv", "depthwise", rule.Setting(mode="eval")),
+        ("dwconv", "depthwise", EVAL),
         ("gnconv", "depthwise", INFERENCE),
     ],
 )
@@ -82,27 +92,47 @@ def test_layer_keeps_its_kernels_and_parity(name, op, setting):
     assert op in ran
 
 
-@pytest.mark.parametrize(
-    ("name", "op", "case"),
-    [
-        ("gates", "gates", "normed-max-first"),
-        ("criss_cross", "criss_cross", None),
-        ("weighted_sum", "bifpn", None),
-        ("switchable_atrous", "atrous", None),
-        ("depthwise", "depthwise", None),
-        ("gated_depthwise", "depthwise", "gated"),
-    ],
-)
-def test_opcheck(name, op, case, monkeypatch):
-    module, inputs = next(c for c in OPS[op].cases if case in (None, c.name)).build()
-    calls = []
-    run = Operation.run
-    monkeypatch.setattr(Operation, "run", lambda call: calls.append(call) or run(call))
-    module(*TRAINING.inputs(inputs, channels_last=True))
-    tensors, *rest = library.arguments(calls[0], Flat(calls[0]))
-    leaves = [x.detach().requires_grad_(x.requires_grad) for x in tensors]
-    results = torch.library.opcheck(getattr(torch.ops.agrikern, name), (leaves, *rest))
-    assert set(results.values()) == {"SUCCESS"}
+@pytest.fixture(params=REGISTERED)
+def registered(request, monkeypatch):
+    """An op's name, and a function that gives its arguments."""
+    op, case = REGISTERED[request.param]
+
+    def arguments(setting, is_last):
+        module, inputs = next(c for c in OPS[op].cases if case in (None, c.name)).build()
+        calls = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Operation, "run", lambda call: calls.append(call) or call.compiled())
+            setting.module(module)(*setting.inputs(inputs, is_last))
+        tensors, *rest = library.arguments(calls[0], Flat(calls[0]))
+        return [x.detach().requires_grad_(x.requires_grad) for x in tensors], *rest
+
+    return request.param, arguments
+
+
+def test_opcheck(registered):
+    name, arguments = registered
+    op = getattr(torch.ops.agrikern, name)
+    assert set(torch.library.opcheck(op, arguments(TRAINING, is_last=True)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("setting", [TRAINING, EVAL], ids=["training", "eval"])
+def test_compiler_may_overwrite_what_forward_was_given(registered, setting, is_last):
+    name, arguments = registered
+    forward = getattr(torch.ops.agrikern, name)
+    backward = getattr(torch.ops.agrikern, f"{name}_backward")
+    tensors, statistics, *settings = arguments(setting, is_last)
+    with torch.no_grad():
+        copies = [x.clone() for x in tensors]
+        y, token, *updated = forward(copies, statistics, *settings)
+        for x in (y, *copies, *updated):
+            x.fill_(7)
+        grad = torch.randn_like(y)
+        with kernels_run() as ran:
+            from_tape = backward(grad, token, tensors, *settings)
+        recomputed = backward(grad, token, tensors, *settings)
+    assert not ran
+    assert error(from_tape, recomputed) == 0
 
 
 @pytest.mark.parametrize("momentum", [0.3, None])
