@@ -50,7 +50,7 @@ def compilable(cls: Declaration) -> Declaration:
 
     def compiled(self: Operation) -> Tensor:
         flat = Flat(self)
-        if not flat.is_whole:
+        if not flat.is_whole or self.fallback_reason():
             return self.reference(*self.operands())
         y, _, *updated = op(*arguments(self, flat))
         for statistic, value in zip(flat.statistics, updated):  # noqa: B905 (Dynamo)

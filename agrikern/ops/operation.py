@@ -46,6 +46,10 @@ class Operation:
         """Whether PyTorch's result would be channels-last, or is no map."""
         return is_channels_last(self.x)
 
+    def fallback_reason(self) -> str | None:
+        """Why `plan` will leave this call to PyTorch, if a trace can tell. It then compiles."""
+        return None
+
     def compiled(self) -> Any:
         """What `torch.compile` traces. `library.compilable` puts a registered op here."""
         return self.reference(*self.operands())

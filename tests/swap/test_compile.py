@@ -45,13 +45,15 @@ def compiled(function, **options):
     return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
 
 
-def graphs_of(function, *inputs):
+def graphs_of(function, x, **options):
     """The result, and the text of the graphs that were compiled."""
     texts = []
-    result = torch.compile(function, backend=lambda graph, _: texts.append(graph.code) or graph)(
-        *inputs
-    )
-    return result, "".join(texts)
+
+    def backend(graph, _):
+        texts.append(graph.code)
+        return graph
+
+    return torch.compile(function, backend=backend, **options)(x), "".join(texts)
 
 
 class Compiled(nn.Module):
@@ -242,6 +244,14 @@ def test_changed_setting_compiles_again():
         y, graphs = graphs_of(block, x)
         assert "agrikern.depthwise" in graphs
         assert error(y, block.act(block.bn(block.conv(x)))) < 1e-5
+
+
+def test_call_that_would_fall_back_is_left_to_the_compiler():
+    block = layers.DWConv(8, 8, 3).eval()
+    x = torch.randn(2, 8, 5, 6)
+    with torch.no_grad():
+        assert "agrikern." not in graphs_of(block, x, dynamic=True)[1]
+        assert "agrikern.depthwise" in graphs_of(block, channels_last(x), dynamic=True)[1]
 
 
 def test_only_compile_sees_the_ops():

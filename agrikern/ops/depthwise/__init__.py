@@ -81,6 +81,9 @@ class _Depthwise(ConvArguments):
             keep_input=self.concat_with_input,
         )
 
+    def fallback_reason(self) -> str | None:
+        return _fallback_reason(self)
+
     def plan(self) -> Run | None:
         return plan_depthwise(self)
 
@@ -114,17 +117,20 @@ def check_arguments(
         check_tensor("residual", residual, shape, x.device, (dtype,))
 
 
+def _fallback_reason(call: ConvArguments) -> str | None:
+    x = call.sources[0].tensor
+    if call.concat_with_input and x.dtype is not matmul_dtypes(x)[0]:
+        return "under autocast, the input's half would keep a wider dtype"
+    if call.is_one_pass and not is_channels_last(call.filter.weight):
+        return nchw_fallback_reason(x)
+    return None
+
+
 def plan_depthwise(call: ConvArguments) -> Run | None:
     x = call.sources[0].tensor
     dtype = matmul_dtypes(x)[0]
-    in_one_pass = call.is_one_pass
-    unless = None
-    if call.concat_with_input and x.dtype is not dtype:
-        unless = "under autocast, the input's half would keep a wider dtype"
-    elif in_one_pass and not is_channels_last(call.filter.weight):
-        unless = nchw_fallback_reason(x)
     sample = cast(x, dtype)
-    kernels = OP.kernels(sample, unless=unless)
+    kernels = OP.kernels(sample, unless=_fallback_reason(call))
     if kernels is None:
         return None
     x_spec, convert_x = as_read(x, dtype)
@@ -132,7 +138,7 @@ def plan_depthwise(call: ConvArguments) -> Run | None:
     out = x_spec.dense(call.result_shape)
     stride = call.geometry.stride[0]
 
-    if in_one_pass:
+    if call.is_one_pass:
         run = plan_in_one_pass(_with_epilogue(kernels, stride, out, call.concat_with_input), call)
     else:
         norm_kernels = norm_act.OP.kernels(sample) if has_second_pass(call) else None
