@@ -50,8 +50,9 @@ class Flat:
         elif isinstance(part, (tuple, Operation)):
             names = cls.__match_args__  # the fields of a NamedTuple or a dataclass
             self._add_name(cls, f"/{len(names)}")
+            tracks = isinstance(part, Norm) and part.training
             for name in names:
-                self._add(getattr(part, name), cls is Norm and part.training and name in TRACKED)
+                self._add(getattr(part, name), tracks and name in TRACKED)
         elif callable(part):
             self._add_name(part, "")
         else:

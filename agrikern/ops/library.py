@@ -165,7 +165,7 @@ def _differentiate(backward: Any, ctx: Any, grads: Sequence[Tensor]) -> tuple[An
     found = iter(backward(grads[0], token, tensors, *settings))
     grad_tensors = [next(found) if need else None for need in settings.needs]
     # Autograd takes an empty list for one of tensors.
-    grad_settings = [[] if setting == [] else None for setting in settings]
+    grad_settings: list[Any] = [[] if setting == [] else None for setting in settings]
     return grad_tensors, [None] * ctx.statistic_count, *grad_settings
 
 

@@ -48,7 +48,7 @@ class Tape:
                 return x.detach().detach
             for leaf in leaves:
                 if x is leaf or internals.base_of(x) is leaf:
-                    offset = x.storage_offset() - leaf.storage_offset()
+                    offset = int(x.storage_offset() - leaf.storage_offset())
                     return partial(_view, leaf, x.shape, x.stride(), offset)
             return x.detach().clone().detach
 
