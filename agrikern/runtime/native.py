@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agrikern.runtime.backend import KernelError, needs_reference, setting, side_for
+from agrikern.runtime.backend import KERNEL_DTYPES, KernelError, needs_reference, setting, side_for
 from agrikern.runtime.maps import MapSpec, advise_huge_pages, pixel_stride
 
-DTYPES = (torch.float32, torch.bfloat16)  # in the order of DType in map.h
+DTYPES = KERNEL_DTYPES["cpu"]
 NO_MAP = (0, 0, 0, 0, 0, 0, 0)
 _PLAIN = (Tensor, nn.Parameter)
 

@@ -16,6 +16,7 @@ from agrikern.ops.conv.two_passes import BoundConv, has_second_pass, plan_in_two
 from agrikern.ops.depthwise import taps
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, nchw_fallback_reason
+from agrikern.ops.library import compilable
 from agrikern.ops.norm import NO_EPILOGUE, Epilogue, Norm, check_norm
 from agrikern.ops.operation import Run
 from agrikern.runtime.backend import needs_reference
@@ -47,8 +48,8 @@ def depthwise_bn_act(
     result is (x ‖ y) + residual, of 2C channels.
     """
     check_norm(norm)
-    if not needs_reference(x, weight, bias, residual, *(norm.tensors if norm else ())):
-        check_arguments(x, weight, bias, norm, residual, stride, keep_input)
+    if not needs_reference(weight):
+        check_map("weight", weight)
     padding = weight.shape[2] // 2
     call = _Depthwise(
         sources=[Source(x)],
@@ -63,10 +64,25 @@ def depthwise_bn_act(
     return call.run()
 
 
+@compilable
 @dataclass
 class _Depthwise(ConvArguments):
     def reference(self, *operands: Any) -> Tensor:
         return conv_bn_act(self, *operands)
+
+    def check(self) -> None:
+        check_arguments(
+            x=self.sources[0].tensor,
+            weight=self.filter.weight,
+            bias=self.bias,
+            norm=self.norm,
+            residual=self.residual,
+            stride=self.geometry.stride[0],
+            keep_input=self.concat_with_input,
+        )
+
+    def fallback_reason(self) -> str | None:
+        return _fallback_reason(self)
 
     def plan(self) -> Run | None:
         return plan_depthwise(self)
@@ -101,17 +117,20 @@ def check_arguments(
         check_tensor("residual", residual, shape, x.device, (dtype,))
 
 
+def _fallback_reason(call: ConvArguments) -> str | None:
+    x = call.sources[0].tensor
+    if call.concat_with_input and x.dtype is not matmul_dtypes(x)[0]:
+        return "under autocast, the input's half would keep a wider dtype"
+    if call.is_one_pass and not is_channels_last(call.filter.weight):
+        return nchw_fallback_reason(x)
+    return None
+
+
 def plan_depthwise(call: ConvArguments) -> Run | None:
     x = call.sources[0].tensor
     dtype = matmul_dtypes(x)[0]
-    in_one_pass = call.is_one_pass
-    unless = None
-    if call.concat_with_input and x.dtype is not dtype:
-        unless = "under autocast, the input's half would keep a wider dtype"
-    elif in_one_pass and not is_channels_last(call.filter.weight):
-        unless = nchw_fallback_reason(x)
     sample = cast(x, dtype)
-    kernels = OP.kernels(sample, unless=unless)
+    kernels = OP.kernels(sample, unless=_fallback_reason(call))
     if kernels is None:
         return None
     x_spec, convert_x = as_read(x, dtype)
@@ -119,7 +138,7 @@ def plan_depthwise(call: ConvArguments) -> Run | None:
     out = x_spec.dense(call.result_shape)
     stride = call.geometry.stride[0]
 
-    if in_one_pass:
+    if call.is_one_pass:
         run = plan_in_one_pass(_with_epilogue(kernels, stride, out, call.concat_with_input), call)
     else:
         norm_kernels = norm_act.OP.kernels(sample) if has_second_pass(call) else None
