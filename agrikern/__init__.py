@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agrikern import detect, layers, models, ops, testing
+    from agrikern import detect, layers, models, ops, testing, timing
     from agrikern.detect.predictor import Predictor
     from agrikern.models import load
     from agrikern.program.replay import use_replay
@@ -27,11 +27,12 @@ __all__ = [
     "ops",
     "restore",
     "testing",
+    "timing",
     "use_backend",
     "use_replay",
 ]
 
-_PACKAGES = ("detect", "layers", "models", "ops", "parity", "runtime", "swap", "testing")
+_PACKAGES = ("detect", "layers", "models", "ops", "parity", "runtime", "swap", "testing", "timing")
 _FUNCTIONS = {
     "Predictor": "detect.predictor",
     "accelerate": "swap",

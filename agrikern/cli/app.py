@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from agrikern.cli.bench import bench
-from agrikern.cli.imports import OPTION, import_modules
 from agrikern.cli.export import export
+from agrikern.cli.imports import OPTION, import_modules
 from agrikern.cli.info import info
 from agrikern.cli.output import say
 from agrikern.cli.predict import predict
@@ -17,6 +17,7 @@ from agrikern.cli.train import train
 from agrikern.cli.val import val
 from agrikern.cli.verify import verify
 from agrikern.runtime.backend import KernelError
+from agrikern.runtime.machine import package_version
 
 app = typer.Typer(
     help="Fused kernels for agricultural YOLO detectors.",
@@ -30,6 +31,12 @@ for command in (info, verify, bench, train, val, predict, export, prepare):
 app.command(context_settings={"allow_interspersed_args": False})(run)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"agrikern {package_version('agrikern')}")
+        raise typer.Exit
+
+
 @app.callback()
 def options(
     modules: Annotated[
@@ -40,6 +47,12 @@ def options(
             help="First import this module or .py file, which registers blocks. May be repeated.",
         ),
     ] = None,
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
 ) -> None:
     import_modules(modules or ())
 

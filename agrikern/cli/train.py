@@ -8,6 +8,7 @@ from agrikern import detect
 from agrikern.cli.options import Device, Out
 from agrikern.cli.output import progress, say
 from agrikern.detect.recipe import Settings
+from agrikern.models.catalog import NAMES
 
 Schedule = StrEnum("Schedule", ["linear", "cosine"])
 BoxLoss = StrEnum("BoxLoss", ["ciou", "siou"])
@@ -24,8 +25,8 @@ def train(
     model: Annotated[
         str | None,
         typer.Argument(
-            help="A model's name, such as yolov5s-leaf or yolov5s+ghost+cbam, a YAML or a "
-            "checkpoint. With --resume, also a run's folder."
+            help=f"One of {', '.join(NAMES)}; such a name with changes, as in "
+            "yolov5s+ghost+cbam; a YAML; or a checkpoint. With --resume, also a run's folder."
         ),
     ] = None,
     data: Annotated[Path | None, _option("The data.yaml.", exists=True, dir_okay=False)] = None,

@@ -1,14 +1,27 @@
 """Every layer at a small awkward size, and at the sizes that detectors give it."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor, nn
 
 from agrikern import layers
 from agrikern.layers.base import Layer
-from agrikern.parity.case import PYRAMID, Case, Shape
+from agrikern.parity.case import Case, Shape, halved, pyramid, timed_cases
 
 ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119]]
+
+
+def _timed(
+    name: str, layer: Callable[[int], nn.Module], shapes: Mapping[str, Shape] | None = None
+) -> list[Case]:
+    """`layer` takes the input's channels. The shapes default to the three levels."""
+    return timed_cases(
+        lambda shape: Case(name, partial(layer, shape[1]), [shape]), shapes or pyramid()
+    )
+
+
+P5 = {"p5": pyramid()["p5"]}
 
 CASES = [
     Case("conv", partial(layers.Conv, 17, 24, 3), [(2, 17, 9, 7)]),
@@ -27,16 +40,12 @@ CASES = [
     Case("mp", layers.MP, [(2, 17, 7, 8)]),
     Case("detect", partial(layers.Detect, 2, ANCHORS, [16, 24]), [[(2, 16, 6, 10), (2, 24, 3, 5)]]),
     Case("idetect", partial(layers.IDetect, 3, ANCHORS, [9, 32]), [[(2, 9, 8, 6), (2, 32, 4, 3)]]),
-    Case("sppf-p5", partial(layers.SPPF, 512, 512), [(4, 512, 20, 20)], timed=True),
-    Case("sppcspc-p5", partial(layers.SPPCSPC, 1024, 512), [(4, 1024, 20, 20)], timed=True),
+    *_timed("sppf", lambda c: layers.SPPF(c, c), P5),
+    *_timed("sppcspc", lambda c: layers.SPPCSPC(c, c // 2), {"p5": (4, 1024, 20, 20)}),
+    *_timed("conv-3x3", lambda c: layers.Conv(c, c, 3)),
+    *_timed("c3", lambda c: layers.C3(c, c)),
+    *_timed("repconv", lambda c: layers.RepConv(c, 2 * c)),
 ]
-for level, (c, side) in PYRAMID.items():
-    shapes = [(4, c, side, side)]
-    CASES += [
-        Case(f"conv-3x3-{level}", partial(layers.Conv, c, c, 3), shapes, timed=True),
-        Case(f"c3-{level}", partial(layers.C3, c, c), shapes, timed=True),
-        Case(f"repconv-{level}", partial(layers.RepConv, c, 2 * c), shapes, timed=True),
-    ]
 
 
 class _Junction(Layer):
@@ -51,8 +60,8 @@ class _Junction(Layer):
         return self.conv(self.join([self.up(maps[0]), *maps[1:]]))
 
 
-def _junction_shapes(batch: int, channels: int, height: int, width: int) -> list[Shape]:
-    return [(batch, channels, height // 2, width // 2), *[(batch, channels, height, width)] * 2]
+def _junction(shape: Shape) -> Case:
+    return Case("bifpn-junction", partial(_Junction, shape[1]), [[halved(shape), shape, shape]])
 
 
 CASES += [
@@ -68,29 +77,15 @@ CASES += [
     Case("criss-cross", partial(layers.CrissCrossAttention, 44), [(2, 44, 5, 9)]),
     Case("criss-cross-twice", partial(layers.CrissCrossAttention, 17, 2), [(2, 17, 7, 3)]),
     Case("bifpn-add", partial(layers.BiFPN_Add3, 17, 24), [[(2, 17, 5, 7)] * 3]),
-    Case("bifpn-junction", partial(_Junction, 15), [_junction_shapes(2, 15, 6, 10)]),
+    _junction((2, 15, 6, 10)),
     Case("sac", partial(layers.SAC, 17, 24, 3, 1, 1), [(2, 17, 7, 9)]),
     Case("sac-bn-stride-2", partial(layers.SAConv2d, 20, 33, 3, 2), [(2, 20, 11, 8)]),
+    *_timed("ghost", lambda c: layers.GhostConv(c, c)),
+    *_timed("cbam", layers.CBAM),
+    *_timed("criss-cross", layers.CrissCrossAttention),
+    *timed_cases(_junction, pyramid()),
+    *_timed("sac", lambda c: layers.SAConv2d(c, c, 3, 2), pyramid(scale=2)),
 ]
-for level, (c, side) in PYRAMID.items():
-    shapes = [(4, c, side, side)]
-    CASES += [
-        Case(f"ghost-{level}", partial(layers.GhostConv, c, c), shapes, timed=True),
-        Case(f"cbam-{level}", partial(layers.CBAM, c), shapes, timed=True),
-        Case(f"criss-cross-{level}", partial(layers.CrissCrossAttention, c), shapes, timed=True),
-        Case(
-            f"bifpn-junction-{level}",
-            partial(_Junction, c),
-            [_junction_shapes(4, c, side, side)],
-            timed=True,
-        ),
-        Case(
-            f"sac-{level}",
-            partial(layers.SAConv2d, c, c, 3, 2),
-            [(4, c, 2 * side, 2 * side)],
-            timed=True,
-        ),
-    ]
 
 
 class _Series(Layer):
@@ -123,14 +118,10 @@ CASES += [
     Case("c3hb", partial(layers.C3HB, 20, 32), [(4, 20, 3, 4)]),
     Case("evc", partial(layers.EVCBlock, 36), [(2, 36, 5, 7)]),
     Case("evc-upsampled", partial(_evc, 36), [(2, 36, 2, 2)]),
-    Case("sim-sppf-p5", partial(layers.SimSPPF, 512, 512), [(4, 512, 20, 20)], timed=True),
-    Case("bot3-p5", partial(_bot3, 512), [(4, 512, 20, 20)], timed=True),
-    Case("evc-p4", partial(_evc, 256), [(4, 256, 20, 20)], timed=True),
+    *_timed("sim-sppf", lambda c: layers.SimSPPF(c, c), P5),
+    *_timed("bot3", _bot3, P5),
+    *_timed("evc", _evc, {"p4": (4, 256, 20, 20)}),
+    *_timed("simam", lambda _: layers.SimAM()),
+    *_timed("nam", layers.NAM),
+    *_timed("c3hb", lambda c: layers.C3HB(c, c)),
 ]
-for level, (c, side) in PYRAMID.items():
-    shapes = [(4, c, side, side)]
-    CASES += [
-        Case(f"simam-{level}", layers.SimAM, shapes, timed=True),
-        Case(f"nam-{level}", partial(layers.NAM, c), shapes, timed=True),
-        Case(f"c3hb-{level}", partial(layers.C3HB, c, c), shapes, timed=True),
-    ]

@@ -1,12 +1,12 @@
 """A declared input to an op, a layer or a model. Tests, `verify` and `bench` all run these."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 Shape = tuple[int, ...]
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
@@ -25,6 +25,11 @@ class Case:
     timed: bool = False  # a real size, which `bench` times; otherwise small and awkward
     trainable: bool = True
     keeps_weights: bool = False  # a user's checkpoint, which `build` does not randomise
+    at_shape: "Callable[[Shape], Case] | None" = None  # the same kind of case for another input
+
+    def input_shapes(self, batch_size: int | None = None) -> list[list[int]]:
+        shapes = tree_leaves(list(self.shapes), is_leaf=_is_shape)
+        return [[batch_size or shape[0], *shape[1:]] for shape in shapes]
 
     def build(self, batch_size: int | None = None) -> tuple[nn.Module, tuple[Any, ...]]:
         """A module with every parameter and statistic randomised, and its inputs. Seeded."""
@@ -38,6 +43,31 @@ class Case:
             return sample((batch_size or shape[0], *shape[1:]), generator=generator)
 
         return module, tree_map(draw, tuple(self.shapes), is_leaf=_is_shape)
+
+
+def timed_cases(at_shape: Callable[[Shape], Case], shapes: Mapping[str, Shape]) -> list[Case]:
+    """One kind of case at real sizes, each with its key added to the name."""
+    cases = {size: at_shape(shape) for size, shape in shapes.items()}
+    return [
+        replace(case, name=f"{case.name}-{size}".strip("-"), timed=True, at_shape=at_shape)
+        for size, case in cases.items()
+    ]
+
+
+def pyramid(width: float = 1, scale: int = 1) -> dict[str, Shape]:
+    """A batch of each level's maps, with `width` times the channels and `scale` times the side."""
+    return {
+        level: (4, int(width * channels), scale * side, scale * side)
+        for level, (channels, side) in PYRAMID.items()
+    }
+
+
+def halved(shape: Shape) -> Shape:
+    """The map that an upsample brings to this shape."""
+    batch, channels, height, width = shape
+    if height % 2 or width % 2:
+        raise ValueError(f"it reads an upsampled map, so it needs even sides, got {height}×{width}")
+    return batch, channels, height // 2, width // 2
 
 
 def _is_shape(value: object) -> bool:

@@ -12,7 +12,7 @@ from agrikern.runtime.backend import KernelError, current_backend
 
 
 @functools.cache
-def _version(package: str) -> str:
+def package_version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -36,11 +36,11 @@ def describe_machine() -> dict[str, str]:
         for i in range(torch.cuda.device_count())
     ]
     return {
-        "agrikern": _version("agrikern"),
+        "agrikern": package_version("agrikern"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": _version("triton"),
-        "cuda-bindings": _version("cuda-bindings"),
+        "triton": package_version("triton"),
+        "cuda-bindings": package_version("cuda-bindings"),
         "backend": current_backend(),
         "cpu": _processor(),
         "threads": str(torch.get_num_threads()),

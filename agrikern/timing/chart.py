@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from agrikern.timing.bench import Measurement
+from agrikern.timing.measurement import Measurement, describe_shapes
 
 COLOURS = {"inference": "#2e7d32", "training": "#f9a825"}
 
@@ -18,7 +18,7 @@ def draw_chart(measurements: Sequence[Measurement], title: str, path: Path) -> N
         if rows := [row for row, m in enumerate(timed) if m.mode == mode]:
             bars = axes.barh(rows, [timed[row].speedup for row in rows], color=colour, label=mode)
             axes.bar_label(bars, fmt="%.2f×", padding=3)
-    axes.set_yticks(range(len(timed)), [f"{m.case}, batch {m.batch_size}" for m in timed])
+    axes.set_yticks(range(len(timed)), [f"{m.case}, {describe_shapes(m.shapes)}" for m in timed])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlabel="speed-up over the fastest PyTorch in the same run", title=title)
     axes.invert_yaxis()

@@ -1,24 +1,24 @@
-"""Times rivals fairly, and measures memory and this machine's ceilings."""
+"""Times contenders fairly, and measures their memory."""
 
-import functools
 import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from agrikern.parity.runs import Setting
 from agrikern.runtime import native
 
 Run = Callable[[], Any]
 
 MIN_ROUNDS = 5
-SAMPLE_SECONDS = (
-    0.02  # a sample repeats a short call, so that one rival's caches cannot tax the next
-)
+# A sample repeats a short call, so that little of it runs on the caches that another one left.
+SAMPLE_SECONDS = 0.02
+IDLE_POLL_SECONDS = 0.01  # other threads' CPU time may be counted only at the scheduler's tick
+IDLE_POLLS = 30  # Intel's OpenMP spins the longest, for 200 ms
 
 
 def _seconds(run: Run, device: torch.device, calls: int = 1) -> float:
@@ -32,20 +32,44 @@ def _seconds(run: Run, device: torch.device, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def medians(runs: Mapping[str, Run], device: torch.device, budget: float) -> dict[str, float]:
-    """Median seconds of each, warmed up and interleaved for about `budget` seconds."""
+def wait_until_idle() -> None:
+    """A thread pool spins for a while after its work, on cores that the next runtime needs."""
+    for _ in range(IDLE_POLLS):
+        before = time.process_time()
+        time.sleep(IDLE_POLL_SECONDS)
+        if time.process_time() - before < IDLE_POLL_SECONDS / 10:
+            return
+
+
+def samples(
+    runs: Mapping[str, Run], device: torch.device, seconds: float, from_idle: bool = False
+) -> dict[str, list[float]]:
+    """Seconds per call of each, warmed up, in interleaved rounds for at least `seconds`."""
     calls = {}
     for name, run in runs.items():
-        _seconds(run, device, 2)
+        _seconds(run, device, calls=Setting(device).calls)
         calls[name] = max(1, round(SAMPLE_SECONDS / _seconds(run, device)))
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    deadline = time.perf_counter() + budget
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    deadline = time.perf_counter() + seconds
     for done in itertools.count():
         if done >= MIN_ROUNDS and time.perf_counter() > deadline:
             break
         for name, run in runs.items():
-            samples[name].append(_seconds(run, device, calls[name]))
-    return {name: statistics.median(values) for name, values in samples.items()}
+            if from_idle:
+                wait_until_idle()
+            times[name].append(_seconds(run, device, calls[name]))
+    return times
+
+
+def medians(runs: Mapping[str, Run], device: torch.device, seconds: float) -> dict[str, float]:
+    times = samples(runs, device, seconds)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def spread(times: Sequence[float]) -> float:
+    """The interquartile range, as a share of the median."""
+    lower, median, upper = statistics.quantiles(times, n=4, method="inclusive")
+    return (upper - lower) / median
 
 
 def peak_bytes(run: Run, device: torch.device) -> int:
@@ -62,30 +86,3 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(itertools.accumulate(changes), default=0)
-
-
-class Ceilings(NamedTuple):
-    flops: float  # per second
-    bandwidth: float  # bytes per second, read plus written
-
-    def floor(self, flops: float, moved: float) -> float:
-        return max(flops / self.flops, moved / self.bandwidth)
-
-
-@functools.cache
-def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
-    """What PyTorch reaches on a wide conv, and on a copy far larger than the caches."""
-    channels, batch = (512, 32) if device.type == "cuda" else (128, 2)
-    x = torch.randn(batch, channels, 64, 64, device=device, dtype=dtype)
-    weight = torch.randn(channels, channels, 3, 3, device=device, dtype=dtype)
-    x, weight = (t.contiguous(memory_format=torch.channels_last) for t in (x, weight))
-    source = torch.rand(1 << 26, device=device)
-    target = torch.empty_like(source)
-    runs = {
-        "conv": lambda: F.conv2d(x, weight, padding=1),
-        "copy": lambda: torch.neg(source, out=target),
-    }
-    seconds = medians(runs, device, budget=0.3)
-    return Ceilings(
-        2 * 9 * channels * x.numel() / seconds["conv"], 2 * source.nbytes / seconds["copy"]
-    )

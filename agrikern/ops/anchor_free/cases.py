@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.ops import Keypoints, decode_anchor_free
-from agrikern.parity.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, timed_cases
 
 # For each task, the channels of its extras and its options.
 TASKS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -24,7 +24,6 @@ def case(
     classes: int,
     sizes: list[tuple[int, int]],
     task: str = "centres",
-    timed: bool = False,
 ) -> Case:
     extra_channels, options = TASKS[task]
 
@@ -39,7 +38,13 @@ def case(
 
     widths = [width for width in (4 * bins, classes, extra_channels) if width]
     shapes: list[list[Shape]] = [[(batch, width, *size) for size in sizes] for width in widths]
-    return Case(name, module, shapes, timed, trainable=False)
+    return Case(name, module, shapes, trainable=False)
+
+
+def _three_levels(finest_scores: Shape) -> Case:
+    batch, classes, height, width = finest_scores
+    sizes = [(-(-height // step), -(-width // step)) for step in (1, 2, 4)]
+    return case("coco", batch, 16, classes, sizes)
 
 
 CASES = [
@@ -49,5 +54,5 @@ CASES = [
     case("masks", 2, 5, 3, [(9, 8)], task="masks"),
     case("points", 2, 1, 2, [(6, 3), (3, 2)], task="points"),
     case("rotated", 2, 16, 15, [(5, 6), (3, 3)], task="rotated"),
-    case("coco-640", 1, 16, 80, [(80, 80), (40, 40), (20, 20)], timed=True),
+    *timed_cases(_three_levels, {"640": (1, 80, 80, 80)}),
 ]

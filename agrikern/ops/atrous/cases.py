@@ -6,7 +6,7 @@ from torch.nn.utils import skip_init
 
 from agrikern.ops import Atrous, Norm, Pointwise, switchable_atrous_conv
 from agrikern.ops.atrous.filters import StandardizedFilters
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, pyramid, timed_cases
 
 
 def case(
@@ -16,7 +16,6 @@ def case(
     stride: int = 1,
     groups: int = 1,
     norm: bool = True,
-    timed: bool = False,
     standardized: bool = False,
 ) -> Case:
     """`standardized` makes the two filters as the layer does, from a weight and a difference."""
@@ -47,7 +46,7 @@ def case(
             block.register_buffer("weight_beta", shifts)
         return block
 
-    return Case(name, module, [shape], timed)
+    return Case(name, module, [shape])
 
 
 CASES = [
@@ -56,5 +55,5 @@ CASES = [
     case("stride-3", (1, 8, 7, 8), 24, stride=3, norm=False, standardized=True),
     case("stride-4-groups-2", (2, 6, 14, 5), 10, stride=4, groups=2),
     case("smallest-map-groups-2", (3, 14, 3, 3), 70, groups=2),
-    *(case(level, (4, c, side, side), c, timed=True) for level, (c, side) in PYRAMID.items()),
+    *timed_cases(lambda shape: case("", shape, shape[1]), pyramid()),
 ]

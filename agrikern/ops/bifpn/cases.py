@@ -5,13 +5,11 @@ from torch import Tensor
 
 from agrikern.ops import Source, weighted_sum
 from agrikern.ops.bifpn.filters import ScaledFilter
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, halved, pyramid, timed_cases
 from agrikern.runtime.maps import widened
 
 
-def case(
-    name: str, shapes: list[Shape], normalization: str, activation: str | None, timed: bool = False
-) -> Case:
+def case(name: str, shapes: list[Shape], normalization: str, activation: str | None) -> Case:
     """A map that is half as high as the highest is upsampled."""
     height = max(shape[2] for shape in shapes)
 
@@ -19,7 +17,7 @@ def case(
         sources = [Source(x, upsample=x.shape[2] < height) for x in maps]
         return weighted_sum(sources, self.w, normalization, 1e-4, activation)
 
-    return Case(name, lambda: Call(call, w=(len(shapes),)), [shapes], timed)
+    return Case(name, lambda: Call(call, w=(len(shapes),)), [shapes])
 
 
 def plus_rows(y: Tensor, filter_: Tensor) -> Tensor:
@@ -56,7 +54,7 @@ CASES = [
     case("relu", [(2, 7, 4, 6), (2, 7, 2, 3), (2, 7, 4, 6), (2, 7, 2, 3)], "relu", None),
     case("silu", [(3, 70, 3, 3)] * 3, "silu", "relu"),
     case("none", [(2, 15, 1, 9)] * 5, "none", None),
+    *timed_cases(
+        lambda shape: case("", [halved(shape), shape, shape], "linear", "silu"), pyramid()
+    ),
 ]
-for level, (c, side) in PYRAMID.items():
-    shapes: list[Shape] = [(4, c, side // 2, side // 2), *[(4, c, side, side)] * 2]
-    CASES.append(case(level, shapes, "linear", "silu", timed=True))

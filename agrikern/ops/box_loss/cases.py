@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from agrikern.ops import ciou_loss, siou_loss
-from agrikern.parity.case import Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, timed_cases
 
 
 def _boxes(x: Tensor) -> Tensor:
@@ -15,6 +15,9 @@ def _boxes(x: Tensor) -> Tensor:
 
 
 def case(name: str, shape: Shape, *losses: Callable[..., Tensor], timed: bool = False) -> Case:
+    if shape[1] != 4:
+        raise ValueError(f"it takes a box from each pixel, so it needs 4 channels, got {shape[1]}")
+
     def call(_: object, pred: Tensor, target: Tensor) -> Tensor:
         pair = _boxes(pred), _boxes(target.detach() if timed else target)
         return torch.cat([loss(*pair) for loss in losses])
@@ -26,6 +29,10 @@ CASES = [
     case("both", (2, 4, 7, 9), ciou_loss, siou_loss),
     case("ciou", (1, 4, 17, 19), ciou_loss),
     case("siou", (3, 4, 5, 23), siou_loss),
-    case("ciou-8000", (16, 4, 20, 25), ciou_loss, timed=True),
-    case("siou-8000", (16, 4, 20, 25), siou_loss, timed=True),
+    *timed_cases(
+        lambda shape: case("ciou", shape, ciou_loss, timed=True), {"8000": (16, 4, 20, 25)}
+    ),
+    *timed_cases(
+        lambda shape: case("siou", shape, siou_loss, timed=True), {"8000": (16, 4, 20, 25)}
+    ),
 ]

@@ -7,7 +7,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from agrikern.ops import Activation, Norm, Source, conv_bn_act
 from agrikern.ops.conv import Conv
 from agrikern.ops.conv.arguments import Filter, Geometry, Pair
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, halved, pyramid, timed_cases
 
 
 class Foldable(Call):
@@ -34,7 +34,6 @@ def case(
     norm: bool = True,
     bias: bool = False,
     residual: bool = False,
-    timed: bool = False,
     **options: Any,
 ) -> Case:
     """A source that is half as high as the highest is upsampled."""
@@ -59,7 +58,7 @@ def case(
         return Foldable(call, weight=weight, bias=(out_channels,) if bias else None, bn=bn)
 
     out = (shapes[0][0], out_channels, *Geometry.of(**options).output_size(size, kernel))
-    return Case(name, module, [list(shapes), *[out] * residual], timed)
+    return Case(name, module, [list(shapes), *[out] * residual])
 
 
 def _of_upsampled(self: Any, maps: list[Tensor]) -> Tensor:
@@ -121,24 +120,25 @@ CASES = [
     case("many-pixels", [(2, 5, 24, 23)], 19, (2, 3), padding=1),
     case("winograd-many-tiles", [(2, 24, 41, 42)], 24, (3, 3)),
     case("groups-2", [(2, 16, 6, 7)], 24, (3, 3), groups=2),
-    case("stem-640", [(1, 3, 640, 640)], 32, (6, 6), stride=2, padding=2, timed=True),
 ]
-for level, (c, side) in PYRAMID.items():
-    CASES += [
-        case(f"1x1-{level}", [(4, c, side, side)], c, timed=True),
-        case(f"3x3-{level}", [(4, c // 2, side, side)], c // 2, (3, 3), timed=True),
-        case(
-            f"3x3-stride-2-{level}",
-            [(4, c // 2, 2 * side, 2 * side)],
-            c,
-            (3, 3),
-            stride=2,
-            timed=True,
-        ),
-        case(
-            f"upsample-concat-{level}",
-            [(4, c, side // 2, side // 2), (4, c, side, side)],
-            c,
-            timed=True,
-        ),
-    ]
+
+
+def _stem(shape: Shape) -> Case:
+    return case("stem", [shape], 32, (6, 6), stride=2, padding=2)
+
+
+def _downsampling(shape: Shape) -> Case:
+    return case("3x3-stride-2", [shape], 2 * shape[1], (3, 3), stride=2)
+
+
+def _junction(shape: Shape) -> Case:
+    return case("upsample-concat", [halved(shape), shape], shape[1])
+
+
+CASES += [
+    *timed_cases(_stem, {"640": (1, 3, 640, 640)}),
+    *timed_cases(lambda shape: case("1x1", [shape], shape[1]), pyramid()),
+    *timed_cases(lambda shape: case("3x3", [shape], shape[1], (3, 3)), pyramid(width=0.5)),
+    *timed_cases(_downsampling, pyramid(width=0.5, scale=2)),
+    *timed_cases(_junction, pyramid()),
+]

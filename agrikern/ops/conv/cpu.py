@@ -15,6 +15,7 @@ from agrikern.runtime.maps import MapSpec, new_map, widened
 from agrikern.runtime.native import dense, fresh_view, layout, view
 
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
+WINOGRAD_POINTS = {(1, 1): 36, (2, 2): 81}  # multiplies for a tile of 4×4 outputs, by stride
 NO_EPILOGUE_FIELDS = EpilogueArgs(Epilogue()).fields
 
 
@@ -52,7 +53,7 @@ def prefers_winograd(weight: Shape, geometry: Geometry, shape: Shape, dot: bool 
     """Compares multiplies, counting each transform as so many channels more. With `dot`, the direct
     conv does two at once."""
     out_channels, in_channels, *kernel = weight
-    points = {(1, 1): 36, (2, 2): 81}.get(geometry.stride)
+    points = WINOGRAD_POINTS.get(geometry.stride)
     if kernel != [3, 3] or points is None:
         return False
     batch, _, height, width = shape
@@ -67,6 +68,14 @@ def prefers_winograd(weight: Shape, geometry: Geometry, shape: Shape, dot: bool 
 
 def _has_dot(dtype: torch.dtype) -> bool:
     return dtype is torch.bfloat16 and native.library().has_dot()
+
+
+def share_of_multiplies(x: Tensor, weight: Tensor, geometry: Geometry, out: Shape) -> float:
+    """Those of the algorithm that this conv gets, over those of a direct conv."""
+    is_ours = refusal(x, [Source(x)], Filter(weight), geometry) is None
+    if is_ours and prefers_winograd(weight.shape, geometry, out, _has_dot(x.dtype)):
+        return WINOGRAD_POINTS[geometry.stride] / (16 * 9)
+    return 1
 
 
 def bind_forward(

@@ -5,17 +5,17 @@ from torch import Tensor
 from agrikern.ops import criss_cross_attention
 from agrikern.ops.bifpn.cases import plus_rows
 from agrikern.ops.criss_cross.projection import Stacked
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, pyramid, timed_cases
 
 
-def case(name: str, shape: Shape, depth: int, whole: bool = True, timed: bool = False) -> Case:
+def case(name: str, shape: Shape, depth: int, whole: bool = True) -> Case:
     """`whole` adds γ and the residual."""
 
     def call(self: Any, q: Tensor, k: Tensor, v: Tensor, residual: Tensor | None = None) -> Tensor:
         return criss_cross_attention(q, k, v, self.gamma, residual)
 
     shapes = [(shape[0], depth, *shape[2:])] * 2 + [shape] * (1 + whole)
-    return Case(name, lambda: Call(call, gamma=(1,) if whole else None), shapes, timed)
+    return Case(name, lambda: Call(call, gamma=(1,) if whole else None), shapes)
 
 
 def with_projection(plain: Case) -> Case:
@@ -42,5 +42,5 @@ CASES = [
     case("widest-tile", (1, 40, 66, 2), 8, whole=False),
     case("one-row", (2, 15, 1, 9), 7, whole=False),
     case("one-column", (2, 8, 6, 1), 1, whole=False),
-    *(case(level, (4, c, side, side), c // 8, timed=True) for level, (c, side) in PYRAMID.items()),
+    *timed_cases(lambda shape: case("", shape, max(shape[1] // 8, 1)), pyramid()),
 ]

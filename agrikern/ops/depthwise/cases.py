@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from agrikern.ops import Activation, Norm, depthwise_bn_act, gated_depthwise
 from agrikern.ops.conv.cases import Foldable
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, pyramid, timed_cases
 
 
 def case(
@@ -17,7 +17,6 @@ def case(
     keep_input: bool = False,
     residual: bool = False,
     norm: bool = True,
-    timed: bool = False,
 ) -> Case:
     batch, channels, height, width = shape
 
@@ -34,7 +33,7 @@ def case(
         )
 
     out = (batch, channels * (1 + keep_input), -(-height // stride), -(-width // stride))
-    return Case(name, module, [shape, *[out] * residual], timed)
+    return Case(name, module, [shape, *[out] * residual])
 
 
 def _gated(self: Any, x: Tensor, gate: Tensor) -> Tensor:
@@ -51,8 +50,5 @@ CASES = [
     case("3x3-gelu-two-slabs", (1, 72, 2, 19), 3, "gelu", residual=True),
     *(case(kind, (1, 12, 5, 6), 3, kind) for kind in ("relu6", "hardsigmoid", "hardswish", "mish")),
     Case("gated", lambda: Call(_gated, weight=(20, 1, 7, 7), bias=(20,)), [(2, 20, 6, 9)] * 2),
-    *(
-        case(f"ghost-{level}", (4, c // 2, side, side), keep_input=True, timed=True)
-        for level, (c, side) in PYRAMID.items()
-    ),
+    *timed_cases(lambda shape: case("ghost", shape, keep_input=True), pyramid(width=0.5)),
 ]

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from agrikern.ops import ChannelGate, Norm, SpatialGate, cbam
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, pyramid, timed_cases
 
 
 def case(
@@ -15,7 +15,6 @@ def case(
     biases: bool = False,
     norm: bool = False,
     max_first: bool = False,
-    timed: bool = False,
     **options: Any,
 ) -> Case:
     """Without `hidden` the MLP is one layer, and without `size` there is no spatial half."""
@@ -43,7 +42,7 @@ def case(
             bn=nn.BatchNorm2d(1, affine=False) if norm else None,
         )
 
-    return Case(name, module, [shape], timed)
+    return Case(name, module, [shape])
 
 
 CASES = [
@@ -54,8 +53,5 @@ CASES = [
     case("wide", (1, 520, 1, 3), 33, 3),
     case("many-images", (9, 24, 2, 3), 5, 3),
     case("se-hard", (2, 70, 5, 3), 12, None, biases=True, with_max=False, hard_sigmoid=True),
-    *(
-        case(f"cbam-{level}", (4, c, side, side), c // 16, timed=True)
-        for level, (c, side) in PYRAMID.items()
-    ),
+    *timed_cases(lambda shape: case("cbam", shape, max(shape[1] // 16, 1)), pyramid()),
 ]

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from agrikern.ops import Activation, Norm, batch_norm_act
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, pyramid, timed_cases
 
 
 def case(
@@ -11,7 +11,6 @@ def case(
     shape: Shape,
     activation: Activation | str | None = "silu",
     residual: bool = False,
-    timed: bool = False,
     **options: Any,
 ) -> Case:
     options = {"eps": 1e-3, "momentum": 0.03, **options}
@@ -22,7 +21,7 @@ def case(
     def module() -> nn.Module:
         return Call(call, bn=nn.BatchNorm2d(shape[1], **options))
 
-    return Case(name, module, [shape] * (1 + residual), timed)
+    return Case(name, module, [shape] * (1 + residual))
 
 
 CASES = [
@@ -35,5 +34,5 @@ CASES = [
     case("no-affine", (2, 15, 4, 9), affine=False),
     case("no-running-statistics", (2, 24, 4, 5), track_running_stats=False),
     case("cumulative-average", (4, 32, 1, 3), momentum=None),
-    *(case(name, (4, c, side, side), timed=True) for name, (c, side) in PYRAMID.items()),
+    *timed_cases(lambda shape: case("", shape), pyramid()),
 ]
