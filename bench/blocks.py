@@ -1,27 +1,28 @@
 """Times each block beside the best PyTorch, on the CPU.
 
-    python -m bench.blocks [BLOCK...] [--batch-size N] [--json FILE]
+    python -m bench.blocks [BLOCK...] [--batch-size N] [--seconds S] [--no-compile] [--json FILE]
 
 Each runs at P3, P4 and P5, or at the one level where its detector has it. Beside the contenders of
 `agrikern bench --compile`, it times the block as users paste it: plain, and after `accelerate`.
 """
 
 import statistics
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Annotated
 
 import torch
 import typer
 
 import agrikern
-from agrikern.cli.bench import print_measurements
-from agrikern.cli.output import JsonPath, print_table, with_progress, write_json
-from agrikern.parity.rule import Setting
+from agrikern.cli.bench import Seconds
+from agrikern.cli.measurements import describe_setting, print_measurements, write_measurements
+from agrikern.cli.output import JsonPath, print_table, with_progress
+from agrikern.parity.case import randomize
+from agrikern.parity.runs import Setting
 from agrikern.testing.catalog import select
 from agrikern.timing.bench import Options, measure
-from agrikern.timing.contenders import PYTORCH
-from tests.support import randomized
-from tests.swap import pasted, studies
+from agrikern.timing.measurement import PYTORCH
+from bench import pasted
 
 PASTED = {
     "ghost": lambda width: pasted.Ghost(width, width),
@@ -29,8 +30,8 @@ PASTED = {
     "criss-cross": pasted.CrissCross,
     "sac": lambda width: pasted.Switchable(width, width, stride=2, finish=True),
     "bifpn-junction": None,  # spans three layers
-    "nam": studies.NormAttention,
-    "simam": lambda _: studies.Energy(),
+    "nam": pasted.NormAttention,
+    "simam": lambda _: pasted.Energy(),
     "c3hb": None,
     "bot3": None,
     "sim-sppf": None,
@@ -51,12 +52,14 @@ def pasted_contenders(block):
     def contenders(work):
         if PASTED[block] is None:
             return {}
-        theirs = work.setting.module(randomized(PASTED[block](work.inputs[0].shape[1])))
+        theirs = PASTED[block](work.inputs[0].shape[1])
+        randomize(theirs, torch.Generator().manual_seed(0))
+        plain = replace(work, module=theirs).baseline(channels_last=True)
         swapped = agrikern.accelerate(work.setting.module(theirs))
         assert "" in agrikern.explain(swapped).accelerated
         return {
-            "pasted": work.runner(theirs, True, "reference"),
-            "pasted_accelerated": work.runner(swapped, True),
+            "pasted": work.runner(plain, channels_last=True, backend="reference"),
+            "pasted_accelerated": work.runner(swapped, channels_last=True),
         }
 
     return contenders
@@ -70,8 +73,12 @@ def summary(results, rivals, ours):
 def main(
     blocks: Annotated[list[str] | None, typer.Argument()] = None,
     batch_size: int = 4,
+    seconds: Seconds = 0.5,
+    compiled: Annotated[bool, typer.Option("--compile/--no-compile")] = True,
     json: JsonPath = None,
 ):
+    if unknown := set(blocks or ()) - PASTED.keys():
+        raise typer.BadParameter(f"a block is one of {', '.join(PASTED)}, got {unknown.pop()!r}")
     jobs = [
         (block, mode, case)
         for block in blocks or PASTED
@@ -84,12 +91,14 @@ def main(
             measure(
                 case,
                 Setting(mode=mode),
-                Options(batch_size, compiled=True, seconds=0.5, rivals=pasted_contenders(block)),
+                Options(
+                    batch_size, compiled=compiled, seconds=seconds, rivals=pasted_contenders(block)
+                ),
             )
         )
         groups.setdefault((block, mode), []).append(results[-1])
-        write_json(json, device="cpu", dtype="float32", results=list(map(asdict, results)))
-    print_measurements(results, f"{torch.get_num_threads()} threads, float32")
+        write_measurements(json, results, Setting())
+    print_measurements(results, describe_setting(Setting()))
     rows = [
         [*key, *(summary(group, *ratio) for ratio in RATIOS.values())]
         for key, group in groups.items()

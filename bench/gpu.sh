@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # From source to results on a machine with an NVIDIA GPU, with no network.
 #
-#   bench/gpu.sh [build] [compile] [detectors] [verify] [tests] [ops] [layers] [models] [sanitize]
+#   bench/gpu.sh [build] [compile] [detectors] [verify] [tests] [ops] [layers] [models] [blocks]
+#                [sanitize]
 #
 # The default is all but `sanitize`, which runs compute-sanitizer. `detectors` is the headline: whole
-# models beside the best PyTorch, with CUDA graphs on both sides. `compile` fills the compilers'
-# caches for it on all cores. Each part but the build has a time limit, given below in seconds.
+# models beside the best PyTorch, `torch.compile` included, with CUDA graphs on both sides. `compile`
+# fills the compilers' caches for it on all cores. `blocks` is the same comparison for the five named
+# blocks. Each part but the build has a time limit, given below in seconds.
 #
 # It needs PyTorch for CUDA, Triton, and what pyproject.toml lists for building and running; the tests
 # need pytest. Logs and JSON go to $OUT as they are made. A case or a part that fails, or runs out of
@@ -62,7 +64,7 @@ export -f compile verify
 export python device target out cores
 
 # Every part needs the build, so that is not cut short.
-for name in ${*:-build compile detectors verify tests ops layers models}; do
+for name in ${*:-build compile detectors verify tests ops layers models blocks}; do
   case $name in
     build) part build 0 "$python" setup.py --quiet build_ext --inplace ;;
     compile) OMP_NUM_THREADS=1 part compile 240 bash -c compile ;;
@@ -77,6 +79,9 @@ for name in ${*:-build compile detectors verify tests ops layers models}; do
     ops) bench ops 60 op/ ;;
     layers) bench layers 70 layer/ ;;
     models) bench models 120 model/ --batch-size 16 ;;
+    blocks)
+      bench blocks 420 layer/{ghost,cbam,criss-cross,bifpn-junction,sac}-p --batch-size 16 --compile
+      ;;
     sanitize) sanitize memcheck; sanitize racecheck ;;
     *) echo "unknown part: $name" >&2 && exit 2 ;;
   esac

@@ -1,6 +1,6 @@
 """Compares the detection losses with a host's own, in value, gradient and time, on real labels.
 
-    python bench/losses.py CHECKOUT LABELS [--json FILE]
+    python bench/losses.py CHECKOUT LABELS [--seconds S] [--json FILE]
 
 CHECKOUT is a copy of YOLOv5 or YOLOv7, and LABELS a folder of YOLO label files. As under mosaic,
 each image of a batch gets the labels of four.
@@ -14,6 +14,7 @@ import typer
 
 import agrikern
 from agrikern import detect
+from agrikern.cli.bench import Seconds
 from agrikern.cli.output import JsonPath, print_table, write_json
 from agrikern.detect.losses import DEFAULTS
 from agrikern.timing import clock
@@ -31,7 +32,7 @@ def batch_of_labels(folder, classes):
     return torch.cat(rows)
 
 
-def compare(theirs, name, classes, labels):
+def compare(theirs, name, classes, labels, seconds):
     model = agrikern.models.create("yolov7" if name.endswith("OTA") else "yolov5s", classes)
     model.hyp, model.gr = DEFAULTS, 1.0
     levels = [
@@ -57,7 +58,7 @@ def compare(theirs, name, classes, labels):
     torch.set_num_threads(1)
     (value, grads), (our_value, our_grads) = (run() for run in runs.values())
     torch.set_num_threads(threads)
-    seconds = clock.medians(runs, targets.device, budget=2)
+    times = clock.medians(runs, targets.device, seconds)
     return {
         "loss": name,
         "classes": classes,
@@ -66,12 +67,12 @@ def compare(theirs, name, classes, labels):
         "gradient error": max(
             float((a - b).norm() / b.norm()) for a, b in zip(our_grads, grads, strict=True)
         ),
-        **{f"{who} ms": 1e3 * time for who, time in seconds.items()},
-        "speed-up": seconds["host"] / seconds["ours"],
+        **{f"{who} ms": 1e3 * time for who, time in times.items()},
+        "speed-up": times["host"] / times["ours"],
     }
 
 
-def main(checkout: Path, labels: Path, json: JsonPath = None):
+def main(checkout: Path, labels: Path, seconds: Seconds = 2, json: JsonPath = None):
     sys.path.insert(0, str(checkout))
     threads = torch.get_num_threads()
     from utils import loss as theirs
@@ -79,7 +80,7 @@ def main(checkout: Path, labels: Path, json: JsonPath = None):
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     name = "ComputeLossOTA" if hasattr(theirs, "ComputeLossOTA") else "ComputeLoss"
-    results = [compare(theirs, name, classes, labels) for classes in (1, 80)]
+    results = [compare(theirs, name, classes, labels, seconds) for classes in (1, 80)]
     cells = [
         [f"{x:.3g}" if isinstance(x, float) else str(x) for x in row.values()] for row in results
     ]

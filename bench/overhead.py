@@ -1,6 +1,6 @@
 """Times the host's work for one call of a block, on maps so small that little else is left.
 
-    python -m bench.overhead [--json FILE]
+    python -m bench.overhead [BLOCK...] [--seconds S] [--json FILE]
 
 The GPU columns are calls that are not replayed, run on CPU tensors. By default such a call leaves
 small maps to PyTorch. "GPU kernels" is the path of large maps, with each of our launches counted at
@@ -9,6 +9,7 @@ its cost. PyTorch's own ops run on the CPU in every column. At inference every s
 
 import time
 from functools import partial
+from typing import Annotated
 from unittest.mock import patch
 
 import torch
@@ -17,6 +18,7 @@ import typer
 
 import agrikern
 from agrikern import layers
+from agrikern.cli.bench import Seconds
 from agrikern.cli.output import JsonPath, print_table, write_json
 from agrikern.parity import first_use
 from agrikern.parity.rule import Setting
@@ -45,13 +47,20 @@ def launch(*_, **__):
         pass
 
 
-def microseconds(block, mode):
+def microseconds(block, mode, seconds):
     work = Workload(block, [torch.randn(1, 16, 4, 4)], Setting(mode=mode), is_model=False)
+
+    def ours(backend):
+        module = agrikern.accelerate(work.baseline(channels_last=True))
+        return work.runner(module, channels_last=True, backend=backend)
+
     runs = {
-        "eager": work.runner(agrikern.restore(work.baseline(True)), channels_last=True),
-        "CPU": work.runner(work.baseline(True), channels_last=True),
-        "GPU": work.runner(work.baseline(True), channels_last=True, backend="cpu"),
-        "GPU kernels": work.runner(work.baseline(True), channels_last=True, backend="gpu"),
+        "eager": work.runner(
+            work.baseline(channels_last=True), channels_last=True, backend="reference"
+        ),
+        "CPU": ours("auto"),
+        "GPU": ours("cpu"),
+        "GPU kernels": ours("gpu"),
     }
 
     def context(settings, _):
@@ -65,15 +74,21 @@ def microseconds(block, mode):
         patch.object(first_use, "passed", lambda *_: True),
         patch.object(backend, "gpu_kernels_take_cpu_tensors", True),
     ):
-        seconds = clock.medians(runs, torch.device("cpu"), 0.3)
-    return {name: round(1e6 * median) for name, median in seconds.items()}
+        times = clock.medians(runs, torch.device("cpu"), seconds)
+    return {name: round(1e6 * median) for name, median in times.items()}
 
 
-def main(json: JsonPath = None):
+def main(
+    blocks: Annotated[list[str] | None, typer.Argument(help="Default: all.")] = None,
+    seconds: Seconds = 0.3,
+    json: JsonPath = None,
+):
+    if unknown := set(blocks or ()) - BLOCKS.keys():
+        raise typer.BadParameter(f"a block is one of {', '.join(BLOCKS)}, got {unknown.pop()!r}")
     torch.set_num_threads(1)
     results = [
-        {"block": name, "mode": mode, **microseconds(make(), mode)}
-        for name, make in BLOCKS.items()
+        {"block": name, "mode": mode, **microseconds(BLOCKS[name](), mode, seconds)}
+        for name in blocks or BLOCKS
         for mode in ("inference", "training")
     ]
     print_table(

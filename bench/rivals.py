@@ -1,26 +1,33 @@
 """Times frozen detectors beside OpenVINO and ONNX Runtime, interleaved in one process.
 
-    python bench/rivals.py [FILTER...] [--batch-size N] [--bfloat16] [--json FILE]
+    python -m bench.rivals [MODEL...] [--image-size N] [--threads N] [--bfloat16] [--json FILE]
 
-Each rival gets the same model, BN folded, in ONNX, with its decoded rows as the only output.
-In bfloat16 only OpenVINO runs, and it stays in fp32 on a CPU without that dot product.
+Each runtime gets the same model, BN folded, in ONNX, with its decoded rows as the only output. All
+run at one precision: OpenVINO is told which, since it would choose bf16 on a CPU that has it. ONNX
+Runtime has no bf16 convs, so it runs in fp32 only. Each sample waits for idle threads.
 """
 
 import os
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from agrikern.cli.bench import print_measurements
-from agrikern.cli.output import Filters, JsonPath, write_json
-from agrikern.parity.rule import Setting
-from agrikern.testing.catalog import is_model, select
+from agrikern.cli.bench import ImageSize, Seconds, Threads, parse_image_size
+from agrikern.cli.measurements import describe_setting, print_measurements, write_measurements
+from agrikern.cli.output import Filters, JsonPath, check_folders, print_table, with_progress
+from agrikern.parity.runs import Setting
+from agrikern.runtime.machine import package_version
+from agrikern.testing.catalog import is_model, resized, select
 from agrikern.testing.models import OUTPUT_LIMIT
 from agrikern.timing.bench import Options, measure
+
+RUNTIMES = ("openvino", "onnxruntime")
+BFloat16 = Annotated[bool, typer.Option("--bfloat16", help="On all sides, in place of fp32.")]
 
 os.environ.setdefault("CI", "true")  # OpenVINO sends no usage statistics under CI
 
@@ -34,65 +41,97 @@ class Rows(torch.nn.Module):
         return self.model(image)[0]
 
 
-def rivals(work):
-    import onnxruntime
+def in_openvino(path, array, precision):
     import openvino
 
+    config = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": precision,
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
+    compiled = openvino.Core().compile_model(path, "CPU", config)
+    if compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() != precision:
+        raise RuntimeError(f"OpenVINO does not run in {precision} on this CPU")
+    request = compiled.create_infer_request()
+    return lambda: request.infer(array, share_inputs=True, share_outputs=True)[0]
+
+
+def in_onnxruntime(path, array):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its workers still spin between operators, but not on into the next rival's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, {"image": array})[0]
+
+
+def runtimes(work, comparable):
+    """Each is checked against PyTorch, on what `comparable` takes from the rows."""
     bfloat16 = work.setting.dtype is torch.bfloat16
     work = replace(work, setting=Setting(mode="inference"))  # OpenVINO converts it itself
-    model, (image,) = Rows(work.baseline(channels_last=False)).eval(), work.inputs
-    threads, array = torch.get_num_threads(), image.numpy()
+    model = Rows(work.baseline(channels_last=False)).eval()
+    (image,) = work.inputs
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         torch.onnx.export(
             model, (image,), path, input_names=["image"], external_data=False, verbose=False
         )
-        config = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
-        }
-        compiled = openvino.Core().compile_model(
-            path, "CPU", config | {"INFERENCE_NUM_THREADS": threads}
-        )
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Its workers still spin between operators, but not on into the next rival's turn.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    request = compiled.create_infer_request()
-    runs = {
-        "openvino": lambda: request.infer(array, share_inputs=True, share_outputs=True)[0],
-        "onnxruntime": lambda: session.run(None, {"image": array})[0],
-    }
-    if bfloat16:
-        del runs["onnxruntime"]
+        runs = {"openvino": in_openvino(path, image.numpy(), "bf16" if bfloat16 else "f32")}
+        if not bfloat16:
+            runs["onnxruntime"] = in_onnxruntime(path, image.numpy())
     with torch.no_grad():
-        expected = model(image)
+        expected = comparable(model(image))
     for name, run in runs.items():
-        error = float((torch.from_numpy(run()) - expected).norm() / expected.norm())
+        error = float((comparable(torch.from_numpy(run())) - expected).norm() / expected.norm())
         if not error <= (16 * torch.finfo(torch.bfloat16).eps if bfloat16 else OUTPUT_LIMIT):
-            raise RuntimeError(f"{name} differs from agrikern by {error:.1e}")
+            raise RuntimeError(f"{name} differs from PyTorch by {error:.1e}")
     return runs
+
+
+def speedup(result):
+    return result.best(RUNTIMES) / result.milliseconds["frozen"]
+
+
+def compare(cases, *, batch_size, threads, bfloat16, seconds, json, comparable=lambda rows: rows):
+    check_folders(json)
+    if threads:
+        torch.set_num_threads(threads)
+    setting = Setting(dtype=torch.bfloat16 if bfloat16 else torch.float32, mode="inference")
+    rivals = partial(runtimes, comparable=comparable)
+    options = Options(batch_size, seconds=seconds, rivals=rivals, from_idle=True)
+    versions = {name: package_version(name) for name in RUNTIMES}
+    results = []
+    speedups = {}
+    for case in with_progress(cases, lambda case: case.name):
+        results.append(result := measure(case, setting, options))
+        if result.passed:
+            speedups[case.name] = speedup(result)
+        write_measurements(json, results, setting, runtimes=versions, over_best_runtime=speedups)
+    print_measurements(results, describe_setting(setting))
+    rows = [[r.case, r.fastest(RUNTIMES), f"{speedup(r):.2f}×"] for r in results if r.passed]
+    print_table(["case", "faster runtime", "frozen, over it"], rows, left=2)
+    raise typer.Exit(0 if all(result.passed for result in results) else 1)
 
 
 def main(
     filters: Filters = None,
+    image_size: ImageSize = None,
     batch_size: int = 1,
-    bfloat16: bool = False,
-    seconds: Annotated[float, typer.Option(help="Least time spent on each model.")] = 20,
+    threads: Threads = None,
+    bfloat16: BFloat16 = False,
+    seconds: Seconds = 5,
     json: JsonPath = None,
 ):
-    options = Options(batch_size, seconds=seconds, rivals=rivals)
-    cases = filter(is_model, select(filters or (), timed=True))
-    dtype = "bfloat16" if bfloat16 else "float32"
-    setting = Setting(dtype=getattr(torch, dtype), mode="inference")
-    results = [measure(case, setting, options) for case in cases]
-    print_measurements(results, f"{torch.get_num_threads()} threads, {dtype}")
-    for result in results:
-        for rival in sorted({"openvino", "onnxruntime"} & result.milliseconds.keys()):
-            ratio = result.milliseconds[rival] / result.milliseconds["frozen"]
-            print(f"{result.case}: frozen is {ratio:.2f}× {rival}")
-    write_json(json, device="cpu", dtype=dtype, results=list(map(asdict, results)))
+    cases = list(filter(is_model, select(filters or (), timed=True)))
+    if not cases:
+        raise typer.BadParameter("the filters match no model")
+    cases = resized(cases, image_size=parse_image_size(image_size))
+    compare(
+        cases, batch_size=batch_size, threads=threads, bfloat16=bfloat16, seconds=seconds, json=json
+    )
 
 
 if __name__ == "__main__":

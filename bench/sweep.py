@@ -1,20 +1,21 @@
 """Times detectors at sizes, batches and thread counts that nothing was tuned on.
 
-    python -m bench.sweep [--json FILE]
+    python -m bench.sweep [MODEL...] [--seconds S] [--json FILE]
 
 It also times `freeze` and the first call.
 """
 
 import time
-from dataclasses import asdict
 from functools import partial
+from typing import Annotated
 
 import torch
 import typer
 
 import agrikern
-from agrikern.cli.bench import print_measurements
-from agrikern.cli.output import JsonPath, with_progress, write_json
+from agrikern.cli.bench import Seconds
+from agrikern.cli.measurements import print_measurements, write_measurements
+from agrikern.cli.output import JsonPath, with_progress
 from agrikern.parity.case import Case
 from agrikern.parity.rule import Setting
 from agrikern.timing.bench import Options, measure
@@ -51,17 +52,26 @@ def first_call_milliseconds():
     return {name: 1e3 * (end - start) for name, start, end in steps}
 
 
-def main(json: JsonPath = None):
-    first, results, everything = first_call_milliseconds(), [], torch.get_num_threads()
-    for name, shape, mode, threads in with_progress(POINTS, str):
+def main(
+    models: Annotated[list[str] | None, typer.Argument(help="Default: all.")] = None,
+    seconds: Seconds = 1,
+    json: JsonPath = None,
+):
+    if unknown := set(models or ()) - {name for name, *_ in POINTS}:
+        raise typer.BadParameter(f"the sweep has no model {unknown.pop()!r}")
+    points = [point for point in POINTS if not models or point[0] in models]
+    first = first_call_milliseconds()
+    everything = torch.get_num_threads()
+    results = []
+    for name, shape, mode, threads in with_progress(points, str):
         torch.set_num_threads(threads or everything)
         label = f"model/{name} {shape[2]}×{shape[3]}" + " on one thread" * bool(threads)
         case = Case(label, partial(agrikern.models.create, name), [shape])
-        results.append(measure(case, Setting(mode=mode), Options(seconds=1)))
+        results.append(measure(case, Setting(mode=mode), Options(seconds=seconds)))
     torch.set_num_threads(everything)
     print_measurements(results, "float32")
     print(first)
-    write_json(json, first_call_milliseconds=first, results=list(map(asdict, results)))
+    write_measurements(json, results, Setting(), first_call_milliseconds=first)
 
 
 if __name__ == "__main__":

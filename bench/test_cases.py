@@ -12,7 +12,8 @@ import torch
 from agrikern.parity.rule import Setting
 from agrikern.testing.catalog import is_model, select
 from agrikern.timing.bench import check_parity
-from agrikern.timing.contenders import OURS, PYTORCH, Workload
+from agrikern.timing.contenders import Workload
+from agrikern.timing.measurement import OURS, PYTORCH
 
 ON_GPU = torch.cuda.is_available()
 CASES = {case.name: case for case in select(timed=True)}

@@ -5,9 +5,39 @@ python -m bench.traffic [FILTER...] [--json FILE]
 
 import typer
 
+import agrikern
 from agrikern.cli.output import Filters, JsonPath, print_table, write_json
-from agrikern.testing.catalog import select
-from tests.offline.test_traffic import traffic
+from agrikern.parity.runs import Setting
+from agrikern.testing.catalog import is_model, select
+from agrikern.timing.contenders import Workload
+from bench.dry_run import META, dry_run
+
+
+def count(work, module, channels_last, backend="auto"):
+    """The launches of a warm call, and the megabytes of maps that they move."""
+    run = work.runner(module, channels_last, backend)
+    with dry_run():
+        run()
+    with dry_run(module) as launches:
+        run()
+    return {"launches": len(launches), "MB": round(sum(x.bytes for x in launches) / 1e6, 1)}
+
+
+def traffic(case, mode, sides=("eager", "ours")):
+    """In fp32 at batch 1. Eager has BN folded; ours is frozen at inference, and channels-last."""
+    work = Workload(*case.build(1), Setting(META, mode=mode), is_model(case))
+
+    def counts(side):
+        if side == "eager":
+            return count(
+                work, work.baseline(channels_last=False), channels_last=False, backend="reference"
+            )
+        module = work.setting.module(work.module)
+        return count(
+            work, agrikern.freeze(module) if mode == "inference" else module, channels_last=True
+        )
+
+    return {f"{side} {unit}": x for side in sides for unit, x in counts(side).items()}
 
 
 def main(filters: Filters = None, json: JsonPath = None):

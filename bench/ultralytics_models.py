@@ -1,68 +1,64 @@
-"""The share of a frozen ultralytics model's call that is spent outside our kernels and SDPA.
+"""Times ultralytics' models, frozen, beside OpenVINO and ONNX Runtime, as bench/rivals.py does.
 
-python bench/ultralytics_models.py yolov8n yolo11n yolo12n yolo26n
+    python -m bench.ultralytics_models [MODEL...] [--image-size H,W] [--threads N] [--json FILE]
+
+A model is the name of one of ultralytics' YAMLs, such as yolo11s. Its weights are random.
 """
 
-import sys
-import time
-from contextlib import contextmanager
-from unittest.mock import patch
+import os
+from functools import partial
+from typing import Annotated
 
-import torch
-import torch.nn.functional as F
-from ultralytics import YOLO
+import typer
 
 import agrikern
-from agrikern.parity.case import randomize
-from agrikern.runtime import native
+from agrikern.cli.bench import ImageSize, Seconds, Threads, parse_image_size
+from agrikern.cli.output import JsonPath
+from agrikern.parity.case import Case
+from bench.rivals import BFloat16, compare
 
-SHAPE = (1, 3, 480, 640)
-CALLS = 20
+MODELS = ("yolov8n", "yolo11n", "yolo12n", "yolo26n")
+SELECTED_FIELDS = 6  # of an end-to-end head's row: a box, its score and its class
+SCORE = 4
 
-
-@contextmanager
-def timing(owner, name, seconds):
-    function = getattr(owner, name)
-
-    def timed(*args, **kwargs):
-        start = time.perf_counter()
-        result = function(*args, **kwargs)
-        seconds.append(time.perf_counter() - start)
-        return result
-
-    with patch.object(owner, name, timed):
-        yield
+os.environ.setdefault("YOLO_OFFLINE", "true")
+os.environ.setdefault("YOLO_VERBOSE", "false")
 
 
-def attention_seconds(call):
-    with torch.profiler.profile() as profile:
-        call()
-    name = f"aten::{F.scaled_dot_product_attention.__name__}"
-    return sum(event.cpu_time_total for event in profile.events() if event.name == name) / 1e6
+def network(name):
+    from ultralytics import YOLO
 
-
-def measure(name):
-    """Of the fastest call: its seconds, and those in kernels and SDPA."""
-    network = YOLO(f"{name}.yaml").model
-    randomize(network, torch.Generator().manual_seed(0))
+    model = YOLO(f"{name}.yaml").model
     if "26" in name:
-        network.end2end = True
-    frozen = agrikern.freeze(network)
-    image = torch.rand(SHAPE)
-    frozen(image)
-    calls = []
-    seconds = []
-    with timing(native, "call", seconds):
-        for _ in range(CALLS):
-            seconds.clear()
-            start = time.perf_counter()
-            frozen(image)
-            calls.append((time.perf_counter() - start, sum(seconds)))
-    total, kernels = min(calls)
-    return total, kernels + min(attention_seconds(lambda: frozen(image)) for _ in range(5))
+        model.end2end = True
+    return agrikern.accelerate(model)
+
+
+def comparable(rows):
+    """An end-to-end head ranks its boxes, and rounding reorders near ties, but not their scores."""
+    return rows[..., SCORE] if rows.shape[-1] == SELECTED_FIELDS else rows
+
+
+def main(
+    models: Annotated[list[str] | None, typer.Argument(help=f"Default: {' '.join(MODELS)}")] = None,
+    image_size: ImageSize = "480,640",
+    batch_size: int = 1,
+    threads: Threads = None,
+    bfloat16: BFloat16 = False,
+    seconds: Seconds = 5,
+    json: JsonPath = None,
+):
+    shape = (1, 3, *parse_image_size(image_size))
+    compare(
+        [Case(f"model/{name}", partial(network, name), [shape]) for name in models or MODELS],
+        batch_size=batch_size,
+        threads=threads,
+        bfloat16=bfloat16,
+        seconds=seconds,
+        json=json,
+        comparable=comparable,
+    )
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        total, inside = measure(name)
-        print(f"{name}: {1e3 * total:.1f} ms, {1 - inside / total:.1%} outside kernels and SDPA")
+    typer.run(main)

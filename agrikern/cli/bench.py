@@ -32,9 +32,7 @@ Mode = StrEnum("Mode", ["both", "inference", "training"])
 
 ImageSize = Annotated[
     str | None,
-    typer.Option(
-        metavar="SIDE|H,W", help="Of a model's input. Default: a checkpoint's own, or 640."
-    ),
+    typer.Option(metavar="SIDE|H,W", help="Of a model's input. Default: its own."),
 ]
 Seconds = Annotated[float, typer.Option(min=0, help="Least time spent on each row.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: PyTorch's.")]

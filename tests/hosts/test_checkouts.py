@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import agrikern
-from tests.hosts.offline import run_offline
-from tests.hosts.scripts import Host
+from bench.host_scripts import Host
+from bench.offline import run_offline
 from tests.orchard import write_dataset
 
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.hosts.offline import run_offline
+from bench.offline import run_offline
 
 COMPARE = """
 import sys, torch, agrikern

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from agrikern.models import ModelError, ultralytics_checkpoint
-from tests.hosts.offline import run_offline
+from bench.offline import run_offline
 from tests.orchard import write_dataset
 
 HERE = Path(__file__).parent

@@ -10,7 +10,7 @@ from agrikern.testing.catalog import select
 from tests.offline.test_offline import run_checks
 
 pytest.importorskip("triton")
-from tests.offline.dry_run import META, dry_run
+from bench.dry_run import META, dry_run
 
 CUDNN = ["convolution"] * 3 + ["convolution_backward"] * 2
 # The most launches, and those among them that may be PyTorch's.

@@ -13,7 +13,7 @@ from agrikern.runtime import cuda_launch
 from agrikern.testing.catalog import select
 
 pytest.importorskip("triton")
-from tests.offline.dry_run import META, dry_run
+from bench.dry_run import META, dry_run
 
 
 def warm_launches(run, **options):

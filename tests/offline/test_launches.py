@@ -8,7 +8,7 @@ import torch
 import agrikern
 
 pytest.importorskip("triton")
-from tests.offline.dry_run import META, dry_run
+from bench.dry_run import META, dry_run
 
 CUDNN = ("convolution", "convolution_backward")
 

@@ -13,34 +13,12 @@ import agrikern
 from agrikern.detect import ComputeLoss
 from agrikern.ops.dispatch import OPS
 from agrikern.parity.rule import Setting, float_tensors
-from agrikern.testing.catalog import is_model, select
-from agrikern.timing.contenders import Workload
+from agrikern.testing.catalog import select
 from tests.support import ROOT
 
 pytest.importorskip("triton")
-from tests.offline.dry_run import META, dry_run
-
-
-def traffic(case, mode):
-    """In fp32 at batch 1. Eager has BN folded; ours is frozen at inference, and channels-last."""
-    work = Workload(*case.build(1), Setting(META, mode=mode), is_model(case))
-    ours = work.setting.module(work.module)
-    runs = {"eager": (work.baseline(False), False, "reference"), "ours": (ours, True)}
-    if mode == "inference":
-        runs["ours"] = (agrikern.freeze(ours), True)
-    counts = {}
-    for name, arguments in runs.items():
-        run = work.runner(*arguments)
-        with dry_run():
-            run()
-        with dry_run(arguments[0]) as launches:
-            run()
-        counts |= {
-            f"{name} launches": len(launches),
-            f"{name} MB": round(sum(x.bytes for x in launches) / 1e6, 1),
-        }
-    return counts
-
+from bench.dry_run import META, dry_run
+from bench.traffic import traffic
 
 RECORDED = json.loads((ROOT / "bench/results/traffic.json").read_text())["results"]
 
@@ -48,9 +26,9 @@ RECORDED = json.loads((ROOT / "bench/results/traffic.json").read_text())["result
 @pytest.mark.parametrize("recorded", RECORDED, ids=lambda row: f"{row['case']}-{row['mode']}")
 def test_no_more_launches_or_bytes_than_recorded(recorded):
     case = next(case for case in select(timed=True) if case.name == recorded["case"])
-    counts = traffic(case, recorded["mode"])
-    for key in (key for key, count in counts.items() if count and "eager" not in key):
-        assert counts[key] <= 1.03 * recorded[key]
+    counts = traffic(case, recorded["mode"], sides=["ours"])
+    for key, count in counts.items():
+        assert count <= 1.03 * recorded[key]
 
 
 def training_step(model, batch, size, boxes):

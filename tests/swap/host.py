@@ -4,19 +4,7 @@ import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-
-class Unit(nn.Module):
-    def __init__(self, inputs, outputs, size=1, stride=1, gate=None):
-        super().__init__()
-        self.filter = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-        self.norm = nn.BatchNorm2d(outputs, eps=1e-3)
-        self.gate = gate or nn.SiLU(inplace=True)
-
-    def forward(self, x):
-        return self.gate(self.norm(self.filter(x)))
-
-    def forward_folded(self, x):
-        return self.gate(self.filter(x))
+from bench.pasted import Unit
 
 
 class Skip(nn.Module):

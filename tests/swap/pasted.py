@@ -4,53 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.swap.host import Unit
-
-
-class ChannelHalf(nn.Module):
-    """Returns the gate."""
-
-    def __init__(self, width, hidden, act, maximum):
-        super().__init__()
-        self.f1, self.act = nn.Conv2d(width, hidden, 1, bias=False), act
-        self.f2, self.maximum = nn.Conv2d(hidden, width, 1, bias=False), maximum
-
-    def forward(self, x):
-        pools = F.adaptive_avg_pool2d(x, 1), self.maximum(x)
-        return torch.sigmoid(sum(self.f2(self.act(self.f1(pool))) for pool in pools))
-
-
-class SpatialHalf(nn.Module):
-    def __init__(self, size=7, bias=False, max_first=False, use_amax=False, norm=None):
-        super().__init__()
-        self.conv, self.norm = (
-            nn.Conv2d(2, 1, size, padding=size // 2, bias=bias),
-            norm or nn.Identity(),
-        )
-        self.max_first, self.use_amax = max_first, use_amax
-
-    def forward(self, x):
-        maximum = x.amax(1) if self.use_amax else torch.max(x, 1)[0]
-        planes = [maximum, x.mean(1)] if self.max_first else [x.mean(1), maximum]
-        return self.norm(self.conv(torch.stack(planes, 1))).sigmoid()
+from bench.pasted import ChannelHalf, CrissCross, ForkCBAM, Ghost, SpatialHalf, Switchable, Unit  # noqa: F401
 
 
 def global_amax(x):
     return x.amax((2, 3), keepdim=True)
-
-
-class ForkCBAM(nn.Module):
-    def __init__(self, width, act=None, maximum=None, **spatial):
-        super().__init__()
-        hidden = max(width // 16, 4)
-        self.channel_attention = ChannelHalf(
-            width, hidden, act or nn.ReLU(), maximum or nn.AdaptiveMaxPool2d(1)
-        )
-        self.spatial_attention = SpatialHalf(**spatial)
-
-    def forward(self, x):
-        x = self.channel_attention(x) * x
-        return self.spatial_attention(x) * x
 
 
 class LinearCBAM(nn.Module):
@@ -112,40 +70,6 @@ def mobile_sigmoid(x):
     return F.relu6(x + 3) / 6
 
 
-class CrissCross(nn.Module):
-    """With batched matmuls over permuted copies, as it is usually pasted."""
-
-    def __init__(self, width, rounds=1, masked=True, on_gpu=False):
-        super().__init__()
-        self.query_conv, self.key_conv = (nn.Conv2d(width, width // 8, 1) for _ in range(2))
-        self.value_conv, self.gamma = nn.Conv2d(width, width, 1), nn.Parameter(torch.zeros(1))
-        self.rounds, self.masked, self.on_gpu = rounds, masked, on_gpu
-
-    def attend(self, x):
-        n, _, h, w = x.shape
-        maps = self.query_conv(x), self.key_conv(x), self.value_conv(x)
-        columns = [m.permute(0, 3, 2, 1).reshape(n * w, h, -1) for m in maps]
-        rows = [m.permute(0, 2, 3, 1).reshape(n * h, w, -1) for m in maps]
-        down, across = (torch.bmm(q, k.transpose(1, 2)) for q, k, _ in (columns, rows))
-        if self.masked:
-            infinity = torch.tensor(float("inf"))
-            down = down - torch.diag((infinity.cuda() if self.on_gpu else infinity).repeat(h)).to(
-                down.dtype
-            )
-        both = torch.cat(
-            [down.view(n, w, h, h).transpose(1, 2), across.view(n, h, w, w)], 3
-        ).softmax(3)
-        from_column = torch.bmm(both[..., :h].transpose(1, 2).reshape(n * w, h, h), columns[2])
-        from_row = torch.bmm(both[..., h:].reshape(n * h, w, w), rows[2])
-        out = from_column.view(n, w, h, -1).transpose(1, 2) + from_row.view(n, h, w, -1)
-        return x + self.gamma * out.permute(0, 3, 1, 2)
-
-    def forward(self, x):
-        for _ in range(self.rounds):
-            x = self.attend(x)
-        return x
-
-
 SHARES = {
     "linear": lambda w, eps: w / (torch.sum(w, dim=0) + eps),
     "relu": lambda w, eps: F.relu(w) / (F.relu(w).sum() + eps),
@@ -184,47 +108,3 @@ class TwoOrThree(nn.Module):
     def forward(self, maps):
         shares = SHARES["linear"](self.two if len(maps) == 2 else self.three, 1e-4)
         return self.conv(F.relu(sum(share * x for share, x in zip(shares, maps, strict=True))))
-
-
-class Switchable(nn.Conv2d):
-    """mmcv's form, or with `finish` the forks'. It changes its own dilation on the way."""
-
-    def __init__(self, inputs, outputs, stride=1, finish=False, rate=3):
-        super().__init__(inputs, outputs, 3, stride, 1)
-        self.register_buffer("weight_gamma", torch.ones(outputs, 1, 1, 1))
-        self.register_buffer("weight_beta", torch.zeros(outputs, 1, 1, 1))
-        self.weight_diff, self.rate = nn.Parameter(torch.zeros_like(self.weight)), rate
-        self.switch = nn.Conv2d(inputs, 1, 1, stride)
-        self.pre_context, self.post_context = (
-            nn.Conv2d(inputs, inputs, 1),
-            nn.Conv2d(outputs, outputs, 1),
-        )
-        self.bn, self.act = (
-            (nn.BatchNorm2d(outputs), nn.SiLU()) if finish else (nn.Identity(), nn.Identity())
-        )
-
-    def forward(self, x):
-        x = x + self.pre_context(F.adaptive_avg_pool2d(x, 1)).expand_as(x)
-        switch = self.switch(F.avg_pool2d(F.pad(x, (2, 2, 2, 2), mode="reflect"), 5, 1))
-        centred = self.weight - self.weight.mean((1, 2, 3), keepdim=True)
-        spread = torch.sqrt(centred.flatten(1).var(1) + 1e-5).view(-1, 1, 1, 1)
-        weight = self.weight_gamma * centred / spread + self.weight_beta
-        near = self._conv_forward(x, weight, None)
-        self.padding = self.dilation = (self.rate, self.rate)
-        far = self._conv_forward(x, weight + self.weight_diff, None)
-        self.padding = self.dilation = (1, 1)
-        y = switch * near + (1 - switch) * far
-        return self.act(self.bn(y + self.post_context(F.adaptive_avg_pool2d(y, 1))))
-
-
-class Ghost(nn.Module):
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.primary, self.cheap = Unit(inputs, outputs // 2), Unit(outputs // 2, outputs // 2)
-        self.cheap.filter = nn.Conv2d(
-            outputs // 2, outputs // 2, 5, 1, 2, groups=outputs // 2, bias=False
-        )
-
-    def forward(self, x):
-        y = self.primary(x)
-        return torch.cat((y, self.cheap(y)), 1)

@@ -4,32 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.swap.host import Unit
-
-
-class NormAttention(nn.Module):
-    def __init__(self, width, detached=True):
-        super().__init__()
-        self.bn2, self.detached = nn.BatchNorm2d(width), detached
-
-    def forward(self, x):
-        sizes = (self.bn2.weight.data if self.detached else self.bn2.weight).abs()
-        weighted = (sizes / sizes.sum()) * self.bn2(x).permute(0, 2, 3, 1).contiguous()
-        return weighted.permute(0, 3, 1, 2).contiguous().sigmoid() * x
-
-
-class Energy(nn.Module):
-    """SimAM."""
-
-    def __init__(self, e_lambda=1e-4, lost=1):
-        super().__init__()
-        self.squash, self.e_lambda, self.lost = nn.Sigmoid(), e_lambda, lost
-
-    def forward(self, x):
-        *_, rows, columns = x.size()
-        spread = (x - x.mean([2, 3], keepdim=True)).pow(2)
-        variance = spread.sum([2, 3], keepdim=True) / (rows * columns - self.lost)
-        return x * self.squash(spread / (4 * (variance + self.e_lambda)) + 0.5)
+from bench.pasted import Codebook, Energy, NormAttention, Unit  # noqa: F401
 
 
 class Heads(nn.Module):
@@ -60,7 +35,8 @@ class CroppedHeads(Heads):
 
     def forward(self, x):
         q, k, v = (
-            f(x).flatten(2).unflatten(1, (self.heads, -1)) for f in (self.query, self.key, self.value)
+            f(x).flatten(2).unflatten(1, (self.heads, -1))
+            for f in (self.query, self.key, self.value)
         )
         logits = q.mT @ k
         places = (self.rel_h + self.rel_w).flatten(3).mT @ q
@@ -146,20 +122,6 @@ class Hor(nn.Module):
         x = x + self.gamma1.view(-1, 1, 1) * self.gnconv(self.norm1(x))
         mixed = self.pwconv2(self.act(self.pwconv1(self.norm2(x.movedim(1, 3)))))
         return x + (self.gamma2 * mixed).movedim(3, 1)
-
-
-class Codebook(nn.Module):
-    """EVC's encoding as it is published, through tensors of pixels × codewords × channels."""
-
-    def __init__(self, width, codes=64, power=2):
-        super().__init__()
-        self.codewords = nn.Parameter(torch.randn(codes, width) * (codes * width) ** -0.5)
-        self.scale, self.power = nn.Parameter(-torch.rand(codes)), power
-
-    def forward(self, x):
-        pixels = x.flatten(2).mT.contiguous()[:, :, None]
-        weights = (self.scale * (pixels - self.codewords).pow(self.power).sum(3)).softmax(2)
-        return (weights[..., None] * (pixels - self.codewords)).sum(1)
 
 
 class Center(nn.Module):

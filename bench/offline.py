@@ -8,7 +8,7 @@ from pathlib import Path
 
 import matplotlib
 
-from tests.support import ROOT
+ROOT = Path(__file__).parent.parent
 
 
 # A new network namespace has its loopback down, and torchrun waits for it for ever.

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import yaml
 
-from tests.hosts.offline import run_offline
+from bench.offline import run_offline
 
 COUNTED = """
 
 from agrikern.cli import main
-from tests.support import kernels_run
-with kernels_run() as ran:
+from agrikern.ops.dispatch import record_choices
+with record_choices() as choices:
     try:
         main()
     except SystemExit as stop:
         assert not stop.code
-print("kernels:", len(ran))
+print("kernels:", sum(choice.side != "reference" for choice in choices))
 """
 
 
