@@ -1,4 +1,5 @@
 import ast
+import re
 
 from tests.support import ROOT
 
@@ -14,3 +15,9 @@ def test_imports_go_one_way():
                     used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
                     upward += [(path.name, name) for name in used if ORDER.index(name) > rank]
     assert not upward
+
+
+def test_benchmarks_import_nothing_from_the_tests():
+    """By text, since some hold the source of a subprocess."""
+    importing = re.compile(r"^\s*(from|import) tests\b", re.MULTILINE)
+    assert not [p.name for p in (ROOT / "bench").glob("*.py") if importing.search(p.read_text())]

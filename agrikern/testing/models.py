@@ -25,21 +25,24 @@ from agrikern.swap.attach import network_of
 from agrikern.swap.hosts.ultralytics import drop_selection
 
 OUTPUT_LIMIT = 1e-4  # for a whole model in fp32
+DEEP = 16  # so many BNs with batch statistics grow rounding differences past the rule's cap
 
 
-def _blocks(model: nn.Module) -> list[str]:
-    """The outermost accelerated blocks, looking inside any layer loop."""
+def _blocks(model: nn.Module, setting: Setting) -> list[str]:
+    """The outermost accelerated blocks, looking inside a layer loop or a deep net in training."""
+    norms = sum(isinstance(part, nn.BatchNorm2d) for part in model.modules())
+    is_deep = setting.mode == "training" and norms >= DEEP
     names: list[str] = []
     for name, kind in explain(model).accelerated.items():
         inside = any(outer == "" or name.startswith(f"{outer}.") for outer in names)
-        if kind != "layer_loop" and not inside:
+        if kind != "layer_loop" and not inside and not (name == "" and is_deep):
             names.append(name)
     return names
 
 
 def _block_inputs(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> dict[str, Any]:
     twin, seen = setting.module(model), dict[str, Any]()
-    for name in _blocks(model):
+    for name in _blocks(model, setting):
 
         def keep(_: nn.Module, args: Any, name: str = name) -> None:
             seen.setdefault(name, tree_map_only(Tensor, lambda x: x.detach().clone(), args))

@@ -57,6 +57,7 @@ def samples(
         for name, run in runs.items():
             if from_idle:
                 wait_until_idle()
+                run()  # wakes its own threads, and the cores
             times[name].append(_seconds(run, device, calls[name]))
     return times
 
