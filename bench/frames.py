@@ -1,6 +1,6 @@
 """Times a Predictor from frame to boxes, without its network.
 
-    python -m bench.frames [--json FILE]
+    python -m bench.frames [--seconds S] [--json FILE]
 
 The network is replaced by fixed rows of a 640×384 input. Each object has eight rows above the
 confidence, which suppression must bring down to one.
@@ -16,6 +16,7 @@ import typer
 from torch import Tensor
 
 import agrikern
+from agrikern.cli.bench import Seconds
 from agrikern.cli.output import JsonPath, print_table, write_json
 from agrikern.detect.networks import Outputs
 from agrikern.models.letterboxing import as_input, letterbox
@@ -24,7 +25,6 @@ FRAMES = {"1080p": (1080, 1920), "4K": (2160, 3840)}
 SCENES = ((1, 20), (1, 100), (80, 20))  # classes and objects
 ROWS = 15_120
 ROWS_PER_OBJECT = 8
-REPEATS = 200
 
 
 class FixedRows:
@@ -47,17 +47,17 @@ class FixedRows:
         return Outputs(rows=self.rows, logits=[])
 
 
-def milliseconds(function, frames) -> dict[str, float]:
+def milliseconds(function, frames, seconds) -> dict[str, float]:
     """The frames take turns, so that none is still in the cache."""
     times = []
-    for repeat in range(REPEATS):
+    while len(times) < len(frames) or sum(times) < 1e3 * seconds:
         start = time.perf_counter()
-        function(frames[repeat % len(frames)])
+        function(frames[len(times) % len(frames)])
         times.append(1e3 * (time.perf_counter() - start))
     return {"median_ms": statistics.median(times), "least_ms": min(times)}
 
 
-def main(json: JsonPath = None) -> None:
+def main(seconds: Seconds = 1, json: JsonPath = None) -> None:
     torch.manual_seed(0)
     draw = partial(np.random.default_rng(0).integers, 256, dtype=np.uint8)
     results = []
@@ -68,9 +68,9 @@ def main(json: JsonPath = None) -> None:
             predictor = agrikern.Predictor(model, channel_order="bgr")
             predictor.network = FixedRows(classes, objects)
             case = f"{name}, {classes} class(es), {objects} objects"
-            results.append({"case": case, **milliseconds(predictor, frames)})
+            results.append({"case": case, **milliseconds(predictor, frames, seconds)})
     photos = [torch.from_numpy(draw(size=(3000, 4000, 3))).permute(2, 0, 1) for _ in range(4)]
-    results.append({"case": "letterbox of 4000×3000", **milliseconds(letterbox, photos)})
+    results.append({"case": "letterbox of 4000×3000", **milliseconds(letterbox, photos, seconds)})
     rows = [[r["case"], f"{r['median_ms']:.2f}", f"{r['least_ms']:.2f}"] for r in results]
     print_table(["case", "median ms", "least ms"], rows)
     write_json(json, results=results)

@@ -1,6 +1,6 @@
 """Trains YOLOv5s and the four studies' detectors from scratch, on one setting.
 
-python -m bench.learning DATA_YAML [--epochs 20] [--image-size 160] [--width 0.25] [--json FILE]
+python -m bench.learning DATA_YAML [MODEL...] [--epochs 20] [--image-size 160] [--json FILE]
 """
 
 import tempfile
@@ -19,6 +19,7 @@ MODELS = ("yolov5s", "yolov5s-obstacle", "yolov5s-leaf", "yolov5s-flower", "yolo
 
 def main(
     data: Path,
+    models: Annotated[list[str] | None, typer.Argument(help="Default: all five.")] = None,
     epochs: int = 20,
     image_size: int = 160,
     width: Annotated[float | None, typer.Option(help="In place of each width_multiple.")] = None,
@@ -26,7 +27,7 @@ def main(
 ) -> None:
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        for name in MODELS:
+        for name in models or MODELS:
             config = create(name).yaml | ({"width_multiple": width} if width else {})
             model = Path(folder, f"{name}.yaml")
             model.write_text(yaml.safe_dump(config))

@@ -50,7 +50,7 @@ def benchmark(
     """Times an accelerated copy of a module beside plain PyTorch, on the module's device.
 
     `compiled` adds `torch.compile` to the rivals. Parity comes first: it raises AssertionError if
-    the results differ, or if no kernel would run.
+    the results differ, or if nothing in the module is accelerated.
     """
     model = network_of(model)
     if isinstance(model, Frozen):

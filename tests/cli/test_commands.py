@@ -3,6 +3,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import agrikern
 from agrikern.models import storage
@@ -61,6 +62,14 @@ def test_list_shows_each_case_at_its_size(command, tmp_path):
     assert listed("best.safetensors --image-size 64") == {"model/best.safetensors": "1×3×64×64"}
     assert listed("yolov5n --image-size 96,64") == {"model/yolov5n-96x64": "1×3×96×64"}
     assert listed("layer/cbam --shape 2,48,30,50") == {"layer/cbam": "2×48×30×50"}
+
+
+@pytest.mark.parametrize("key", ["opt", "train_args"])
+def test_hosts_checkpoint_runs_at_its_own_size(tmp_path, key):
+    model = agrikern.models.Detector({"nc": 1, "anchors": [[3, 4]], "backbone": ROWS, "head": []})
+    torch.save({"model": model, key: {"imgsz": 200}}, tmp_path / "best.pt")
+    (case,) = select([str(tmp_path / "best.pt")], timed=True)
+    assert case.input_shapes() == [[1, 3, 224, 224]]
 
 
 def test_every_op_and_layer_takes_a_shape():

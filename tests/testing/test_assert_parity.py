@@ -4,7 +4,9 @@ from torch import nn
 
 import agrikern
 from agrikern.ops.pyramid import cpu as pyramid_cpu
+from agrikern.parity.runs import Setting
 from agrikern.testing import assert_parity
+from agrikern.testing.models import DEEP, check_model
 from tests.swap import host
 
 
@@ -27,3 +29,11 @@ def test_names_the_first_block_that_differs(monkeypatch):
 def test_model_with_nothing_to_check_fails():
     with pytest.raises(AssertionError, match="no fused kernel ran"):
         assert_parity(nn.Linear(4, 4), torch.rand(1, 3, 4, 4))
+
+
+def test_deep_backbone_trains_block_by_block():
+    backbone = host.Skip(4)
+    backbone.first = nn.Sequential(*(host.Unit(4, 4) for _ in range(DEEP)))
+    verdict = check_model(agrikern.accelerate(backbone), [torch.rand(2, 4, 6, 6)], Setting())
+    assert verdict.passed
+    assert any(finding.name.startswith("first.7 (Unit)") for finding in verdict.findings)
