@@ -13,7 +13,7 @@ from agrikern.runtime import native
 from agrikern.testing.catalog import is_model, resized, select
 from tests.support import run_python
 
-ROWS = [[-1, 1, "Conv", [8, 3, 2]], [-1, 1, "MP", []], [[-1], 1, "Detect", ["nc", "anchors"]]]
+ROWS = [[-1, 1, "Conv", [8, 3, 4]], [-1, 1, "MP", []], [[-1], 1, "Detect", ["nc", "anchors"]]]
 
 
 def test_info():
