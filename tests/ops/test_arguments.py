@@ -31,7 +31,7 @@ WRONG = [
     ("norm.bias must have dtype torch.float32", lambda: batch_norm_act(X, Norm(V, V.double()))),
     ("norm.running_var must be on cpu", lambda: batch_norm_act(X, Norm(V, V, V, V.to("meta")))),
     ("norm needs both", lambda: batch_norm_act(X, Norm(V, V, V))),
-    ("activation must be one of", lambda: batch_norm_act(X, None, "mish")),
+    ("activation must be one of", lambda: batch_norm_act(X, None, "tanh")),
     ("residual must have shape", lambda: batch_norm_act(X, None, None, X[:1])),
     ("x must hold at least one", lambda: conv_bn_act([], W)),
     ("x[1] must have shape (2, 4, 6, 6)", lambda: conv_bn_act([X, X[:, :, 1:]], W)),

@@ -4,38 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from bench.pasted import Coordinate, EfficientChannel
 from tests.swap.host import Unit
-
-
-class HardSwish(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.clip = nn.ReLU6(inplace=True)
-
-    def forward(self, x):
-        return x * (self.clip(x + 3) / 6)
-
-
-class Coordinate(nn.Module):
-    """One gate for each row of a channel, and one for each column."""
-
-    def __init__(self, channels, hidden=8, act=None, norm=True, bias=True):
-        super().__init__()
-        self.pool_h = nn.AdaptiveAvgPool2d((None, 1))
-        self.pool_w = nn.AdaptiveAvgPool2d((1, None))
-        self.conv1 = nn.Conv2d(channels, hidden, 1, bias=bias)
-        self.bn1 = nn.BatchNorm2d(hidden) if norm else nn.Identity()
-        self.act = act or HardSwish()
-        self.conv_h = nn.Conv2d(hidden, channels, 1, bias=bias)
-        self.conv_w = nn.Conv2d(hidden, channels, 1, bias=bias)
-
-    def forward(self, x):
-        _, _, height, width = x.size()
-        strips = torch.cat([self.pool_h(x), self.pool_w(x).permute(0, 1, 3, 2)], dim=2)
-        hidden = self.act(self.bn1(self.conv1(strips)))
-        rows, columns = torch.split(hidden, [height, width], dim=2)
-        columns = self.conv_w(columns.permute(0, 1, 3, 2)).sigmoid()
-        return x * columns * self.conv_h(rows).sigmoid()
 
 
 class CoordinateByMeans(nn.Module):
@@ -53,20 +23,6 @@ class CoordinateByMeans(nn.Module):
         rows, columns = hidden.split([x.shape[2], x.shape[3]], 3)
         row_gates = torch.sigmoid(self.to_rows(rows.permute(0, 1, 3, 2)))
         return x * row_gates.expand_as(x) * torch.sigmoid(self.to_columns(columns)).expand_as(x)
-
-
-class EfficientChannel(nn.Module):
-    """ECA: a 1-D conv along the channels' means."""
-
-    def __init__(self, channels, size=3, gate=None, bias=False, **options):
-        super().__init__()
-        self.pool = nn.AdaptiveAvgPool2d(1)
-        self.conv = nn.Conv1d(1, 1, size, **{"padding": size // 2} | options, bias=bias)
-        self.gate = gate or nn.Sigmoid()
-
-    def forward(self, x):
-        means = self.pool(x).squeeze(-1).transpose(-1, -2)
-        return x * self.gate(self.conv(means).transpose(-1, -2).unsqueeze(-1)).expand_as(x)
 
 
 class EfficientChannelByViews(EfficientChannel):

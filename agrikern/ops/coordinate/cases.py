@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from agrikern.ops import Activation, CoordinateGate, Norm, coordinate_attention
 from agrikern.ops.coordinate.arguments import CONV_FIELDS
-from agrikern.parity.case import PYRAMID, Call, Case, Shape
+from agrikern.parity.case import Call, Case, Shape, pyramid, timed_cases
 
 
 def case(
@@ -15,7 +15,6 @@ def case(
     *,
     biases: bool = True,
     norm: bool = True,
-    timed: bool = False,
 ) -> Case:
     channels = shape[1]
 
@@ -39,15 +38,12 @@ def case(
             bn=nn.BatchNorm2d(hidden) if norm else None,
         )
 
-    return Case(name, module, [shape], timed)
+    return Case(name, module, [shape])
 
 
 CASES = [
     case("coordinate", (2, 24, 5, 11)),
     case("long-rows-silu", (2, 7, 3, 35), 9, "silu", biases=False),
     case("one-column-no-norm", (1, 71, 18, 1), 33, "relu", norm=False),
-    *(
-        case(level, (4, c, side, side), max(8, c // 32), timed=True)
-        for level, (c, side) in PYRAMID.items()
-    ),
+    *timed_cases(lambda shape: case("", shape, max(8, shape[1] // 32)), pyramid()),
 ]
