@@ -4,12 +4,12 @@ Each check is a few loops in C over flat lists. The guard lives on its own modul
 reference to that module or its `__dict__`, so a deleted model is freed at once.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
-from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter, call, is_, itemgetter
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -48,30 +48,43 @@ def is_same(first: Any, second: Any) -> bool:
 
 
 class _Entries:
-    """Entries of mappings, each with a `get(key, default)` that reads it."""
+    """Entries of containers that one `read(container, key, default)` reads."""
 
-    def __init__(self) -> None:
-        self.getters: list[Callable[[Any, Any], Any]] = []
+    def __init__(self, read: Callable[[Any, Any, Any], Any]) -> None:
+        self.read = read
+        self.containers: list[Any] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
         self.places: dict[tuple[int, Any], int] = {}
 
-    def add(self, source: object, getter: Callable[[Any, Any], Any], key: Any) -> int:
-        place = self.places.setdefault((id(source), key), len(self.keys))
+    def add(self, container: Any, key: Any, source: object = None) -> int:
+        """`source` stands for a container that is made anew each time, such as a class's `vars`."""
+        owner = container if source is None else source
+        place = self.places.setdefault((id(owner), key), len(self.keys))
         if place == len(self.keys):
-            self.values.append(getter(key, ABSENT))
-            self.getters.append(getter)
+            self.values.append(self.read(container, key, ABSENT))
+            self.containers.append(container)
             self.keys.append(key)
         return place
+
+    def now(self) -> Iterator[Any]:
+        return map(self.read, self.containers, self.keys, repeat(ABSENT))
+
+
+def _get(mapping: Mapping[Any, Any], key: Any, default: Any) -> Any:
+    return mapping.get(key, default)
 
 
 class Guard:
     def __init__(self, root: nn.Module) -> None:
         self._root_dict_id = id(vars(root))
         self._own: dict[str, Any] = {}  # entries of the root's `__dict__`
-        self._entries = _Entries()
-        self._slots = _Entries()  # tensors, which may be replaced by others of the same form
-        self._slot_mappings: list[Any] = []
+        self._dicts = _Entries(dict.get)
+        self._class_dicts = _Entries(MappingProxyType.get)
+        self._mappings = _Entries(_get)
+        self._fields = _Entries(getattr)
+        self._entries = (self._dicts, self._class_dicts, self._mappings, self._fields)
+        self._slots = _Entries(dict.get)  # tensors, which may be replaced by others of their form
         self._forms: list[Any] = []
         self._strides: list[Any] = []
         self._containers: dict[int, Any] = {}
@@ -92,27 +105,39 @@ class Guard:
         value = mapping.get(key, ABSENT)
         if id(mapping) == self._root_dict_id:
             self._own.setdefault(key, value)
+        elif type(mapping) is dict:
+            self._dicts.add(mapping, key)
+        elif type(mapping) is MappingProxyType:
+            self._class_dicts.add(mapping, key, source)
         else:
-            self._entries.add(mapping if source is None else source, mapping.get, key)
+            self._mappings.add(mapping, key)
         return value
 
     def field(self, owner: object, name: str) -> Any:
         """Reads an attribute that no mapping holds, such as a class or a cell's contents."""
         try:
-            self._entries.add(owner, partial(getattr, owner), name)
+            self._fields.add(owner, name)
         except ValueError:
             raise Refusal("its forward closes over a variable that has no value") from None
         return getattr(owner, name, ABSENT)
 
     def slot(self, mapping: Mapping[str, Any], key: str) -> int:
         """Watches a tensor's shape, strides, dtype and device. Gives its place in `tensors`."""
-        place = self._slots.add(mapping, mapping.get, key)
+        place = self._slots.add(mapping, key)
         if place == len(self._forms):
             self._slots.values[place] = None  # a replaced tensor must be freed
-            self._slot_mappings.append(mapping)
             self._forms.append(_form(mapping[key]))
             self._strides.append(mapping[key].stride())
         return place
+
+    def keep_slots(self, places: Sequence[int]) -> None:
+        """Stops watching the other tensors. These take the first places, in this order."""
+        slots = [(self._slots.containers[place], self._slots.keys[place]) for place in places]
+        self._slots = _Entries(dict.get)
+        self._forms = []
+        self._strides = []
+        for mapping, key in slots:
+            self.slot(mapping, key)
 
     def members(self, container: Any, label: str = "") -> None:
         """Watches which objects a list, a set or a dict holds."""
@@ -140,17 +165,18 @@ class Guard:
 
     def tensors(self, root: nn.Module) -> list[Tensor] | None:
         """What the slots hold now, or None if any fact has changed."""
-        entries = self._entries
         own = self._own
-        found = map(call, entries.getters, entries.keys, repeat(ABSENT))
-        found_own = map(root.__dict__.get, own, repeat(ABSENT))
-        if not (all(map(is_, found, entries.values)) and all(map(is_, found_own, own.values()))):
+        are_same = all(map(is_, map(root.__dict__.get, own, repeat(ABSENT)), own.values()))
+        for entries in self._entries:
+            are_same = are_same and all(map(is_, entries.now(), entries.values))
+        if not are_same:
             if self.changed_entries(root):
                 return None
             # Equal values in new objects, such as a rate that a schedule sets on every step.
-            entries.values = list(map(call, entries.getters, entries.keys, repeat(ABSENT)))
+            for entries in self._entries:
+                entries.values = list(entries.now())
             self._own = {key: root.__dict__.get(key, ABSENT) for key in own}
-        tensors = list(map(call, self._slots.getters, self._slots.keys, repeat(None)))
+        tensors = list(self._slots.now())
         holds = (
             not any(chain.from_iterable(map(_hooks, self._unhooked.values())))
             and all(map(any, map(_hooks, self._hooked.values())))
@@ -166,7 +192,7 @@ class Guard:
     @contextmanager
     def holding(self, tensors: Iterator[Tensor]) -> Iterator[None]:
         """Puts the next tensors into the slots, for the length of a `with` block."""
-        slots = list(zip(self._slot_mappings, self._slots.keys, strict=True))
+        slots = list(zip(self._slots.containers, self._slots.keys, strict=True))
         before = [mapping[key] for mapping, key in slots]
         try:
             for mapping, key in slots:
@@ -178,9 +204,7 @@ class Guard:
 
     def changed_entries(self, root: nn.Module) -> list[Any]:
         """The keys whose values differ now."""
-        entries = self._entries
-        facts = [
-            *zip(entries.getters, entries.keys, entries.values, strict=True),
-            *((vars(root).get, key, value) for key, value in self._own.items()),
-        ]
-        return [key for get, key, value in facts if not is_same(get(key, ABSENT), value)]
+        facts = [(key, vars(root).get(key, ABSENT), value) for key, value in self._own.items()]
+        for entries in self._entries:
+            facts += zip(entries.keys, entries.now(), entries.values, strict=True)
+        return [key for key, now, before in facts if not is_same(now, before)]

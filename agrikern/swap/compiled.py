@@ -41,8 +41,11 @@ class CallKind(NamedTuple):
     arity: int | None  # the length of the list that it is given, or None for one map
     training: bool
     with_gradients: bool
-    autocast: torch.dtype | None
-    channels_last: bool  # the input
+    autocast: torch.dtype | None = None
+    channels_last: bool = False  # the input
+    # The input's. They tell when a host has cast or moved a frozen model.
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
 
 
 @dataclass
@@ -95,6 +98,10 @@ def compile_block(block: nn.Module, kind: CallKind) -> Compiled:
     like = next(iter(compilation.tensors.values()), torch.empty(0))
     with torch.inference_mode(False), torch.no_grad(), without_autocast(like):
         program = optimize(program, options)
+    if options.constants:  # whose originals no call reads
+        live = list(dict.fromkeys(program.weights.values()))
+        guard.keep_slots(live)
+        program.weights = {value: live.index(place) for value, place in program.weights.items()}
     executable = Executable(program, guard.slot_count, compilation.modules)
     return Compiled(
         guard=guard,

@@ -135,7 +135,7 @@ def _program_of(block: nn.Module, is_entered: bool) -> Compiled:
         method = entry_method(block)
     first = None
     for arity in likely_arities(block):
-        kind = CallKind(method, type(block), arity, block.training, block.training, None, False)
+        kind = CallKind(method, type(block), arity, block.training, with_gradients=block.training)
         compiled = compile_block(block, kind)
         first = first or compiled
         if compiled.is_recognised and GIVEN_A_LIST not in compiled.refusals.values():

@@ -101,6 +101,8 @@ def enter(block: nn.Module, method: Method, x: Any) -> Any:
         torch.is_grad_enabled(),
         autocast_dtype(first),
         channels_last,
+        first.dtype,
+        first.device,
     )
     compiled = programs.compiled.get(key)
     tensors = compiled and compiled.guard.tensors(original)
