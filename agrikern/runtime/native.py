@@ -92,22 +92,33 @@ class _Workspace(threading.local):
         advise_huge_pages(self.address, size)
 
 
-_scratch = _Workspace()  # within one kernel
+_scratch = _Workspace()  # within one kernel, for all its threads
+_worker_scratch = _Workspace()  # the same, with a part for each
 _arena = _Workspace()  # for the maps that pass between the kernels of a sequence
 
 
 def release_scratch() -> None:
     """Frees this thread's scratch and arena. The next kernel allocates what it needs."""
     _scratch.release()
+    _worker_scratch.release()
     _arena.release()
+
+
+def _resources() -> tuple[int, ...]:
+    """The Resources of sequence.h."""
+    own = _worker_scratch
+    return torch.get_num_threads(), _scratch.address, _scratch.size, own.address, own.size
+
+
+def _grow_scratch(of_workers: bool, size: int) -> None:
+    (_worker_scratch if of_workers else _scratch).grow(size)
 
 
 def call(kernel: str, *arguments: object) -> None:
     """Runs a kernel of csrc/cpu/kernels.h. The caller keeps its tensors alive meanwhile."""
     function = getattr(_library(_level.get()), kernel)
-    threads = torch.get_num_threads()
-    while needed := function(threads, _scratch.address, _scratch.size, *arguments):
-        _scratch.grow(needed)
+    while shortfall := function(_resources(), *arguments):
+        _grow_scratch(*shortfall)
 
 
 @contextmanager
@@ -127,13 +138,10 @@ def run_sequence(sequence: Any, addresses: list[int], arena_bytes: int) -> None:
     if _arena.size < arena_bytes:
         _arena.grow(arena_bytes)
     buffers = [_arena.address, *addresses]
-    threads = torch.get_num_threads()
     first = 0
-    while True:
-        first, needed = sequence.run(threads, _scratch.address, _scratch.size, first, buffers)
-        if not needed:
-            return
-        _scratch.grow(needed)
+    while shortfall := sequence.run(_resources(), first, buffers):
+        first, of_workers, size = shortfall
+        _grow_scratch(of_workers, size)
 
 
 def is_loaded() -> bool:

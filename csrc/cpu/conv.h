@@ -20,15 +20,23 @@ struct Conv {
   const float* panel(Index index) const { return packed + index * filter.depth() * kPanel; }
 };
 
-// Cuts an output of `rows` × `panels` into tasks: blocks of at most `max_rows` rows, and, where
-// those are too few to keep every thread busy to the end, groups of panels as well.
+// Cuts an output of `rows` × `panels` into tasks: blocks of at most `max_rows` rows, and groups of
+// panels. It takes the cut with which the last thread would end soonest.
 class Grid {
  public:
-  Grid(Index rows, Index max_rows, Index panels, int threads)
-      : rows_(rows), panels_(panels), blocks_(ceil_div(rows, max_rows)), groups_(1) {
-    const auto balanced = [&] { return tasks() * 8 >= round_up(tasks(), threads) * 7; };
-    while (!balanced() && groups_ < panels) ++groups_;
-    while (!balanced() && blocks_ < rows / kTileRows) ++blocks_;
+  Grid(Index rows, Index max_rows, Index panels, int threads) : rows_(rows), panels_(panels) {
+    // Besides its products, a task fetches or transforms its part of the filter and of the input.
+    // That costs as much as so many more rows and panels.
+    constexpr float kFilterRows = 5, kInputPanels = 0.2f;
+    const Index fewest = ceil_div(rows, max_rows), most = std::max(fewest, rows / 4);
+    float soonest = kInfinity;
+    for (Index groups = 1; groups <= panels; ++groups) {
+      const Index waves = ceil_div(fewest * groups, threads);
+      const Index blocks = std::min(waves * threads / groups, most);
+      const float end = waves * (ceil_div(rows, blocks) + kFilterRows) *
+                        (ceil_div(panels, groups) + kInputPanels);
+      if (end < soonest) soonest = end, blocks_ = blocks, groups_ = groups;
+    }
   }
 
   Index tasks() const { return blocks_ * groups_; }
@@ -38,7 +46,7 @@ class Grid {
   Range panels(Index task) const { return {panels_, groups_, task % groups_}; }
 
  private:
-  Index rows_, panels_, blocks_, groups_;
+  Index rows_, panels_, blocks_ = 1, groups_ = 1;
 };
 
 // An odd number of cache lines, so that a transform's strided accesses spread over the L1 sets.

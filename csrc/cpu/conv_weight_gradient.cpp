@@ -11,14 +11,18 @@ struct Operand {
   Index channels, panels, panel_pitch;
   Planes planes;
 
-  Operand(Team& team, Index channels, Index points, Index chunk)
+  // Without its memory.
+  Operand(Index channels, Index chunk)
       : channels(channels),
         panels(ceil_div(channels, kPanel)),
-        panel_pitch(plane_pitch(chunk * kPanel)) {
-    const Index pitch = plane_pitch(panels * panel_pitch);
-    planes = {team.take(points * pitch), pitch};
-  }
+        panel_pitch(plane_pitch(chunk * kPanel)),
+        planes{nullptr, plane_pitch(panels * panel_pitch)} {}
 
+  Operand at(float* memory) const {
+    Operand placed = *this;
+    placed.planes.data = memory;
+    return placed;
+  }
   int width(Index panel) const { return std::min<Index>(kPanel, channels - panel * kPanel); }
   const float* panel(int point, Index index) const { return planes[point] + index * panel_pitch; }
   AGRIKERN_INLINE void put(Index item, int point, Index c, Vec v) const {
@@ -65,8 +69,11 @@ void share_the_sums(Team& team, const Problem& problem, Fill fill) {
   const Index chunks =
       ceil_div(problem.items, std::clamp<Index>(fitting, problem.points > 1 ? 128 : 256, 2048));
   const Index longest = ceil_div(problem.items, chunks);
-  const Operand grads(team, problem.out_channels, problem.points, longest),
-      inputs(team, problem.in_channels, problem.points, longest);
+  const auto shared = [&](Index channels) {
+    const Operand form(channels, longest);
+    return form.at(team.take(problem.points * form.planes.pitch));
+  };
+  const Operand grads = shared(problem.out_channels), inputs = shared(problem.in_channels);
   const Index parts = std::min(grads.panels, ceil_div(4 * team.threads, problem.planes));
   for (Index chunk = 0; chunk < chunks; ++chunk) {
     const Range range(problem.items, chunks, chunk);
@@ -89,13 +96,13 @@ void share_the_items(Team& team, const Problem& problem, Index depth, Fill fill)
   const Index chunks = ceil_div(problem.items, depth),
               tasks = std::min<Index>(chunks, team.threads);
   const Index pitch = plane_pitch(problem.size());
-  const Planes partial{team.take((tasks - 1) * problem.planes * pitch), pitch};
-  std::vector<Operand> operands;
-  for (Index task = 0; task < tasks; ++task)
-    for (Index channels : {problem.out_channels, problem.in_channels})
-      operands.emplace_back(team, channels, problem.points, depth);
+  const Operand grad_form(problem.out_channels, depth), input_form(problem.in_channels, depth);
+  const auto grad_memory = team.take_each(problem.points * grad_form.planes.pitch);
+  const auto input_memory = team.take_each(problem.points * input_form.planes.pitch);
+  const auto partials = team.take_each(tasks > 1 ? problem.planes * pitch : 0);  // by task
   team.run(tasks, [&](Index task, Index worker) {
-    const Operand &grads = operands[2 * task], &inputs = operands[2 * task + 1];
+    const Operand grads = grad_form.at(grad_memory[worker]);
+    const Operand inputs = input_form.at(input_memory[worker]);
     const Range mine(problem.items, tasks, task);
     const Index count = ceil_div(mine.size(), depth);
     for (Index chunk = 0; chunk < count; ++chunk) {
@@ -104,13 +111,14 @@ void share_the_items(Team& team, const Problem& problem, Index depth, Fill fill)
         fill(mine.begin + range.begin + i, i, grads, inputs, worker);
       for (Index plane = 0; plane < problem.planes; ++plane)
         problem.multiply(grads, inputs, range.size(), plane, {grads.panels, 1, 0}, chunk > 0,
-                         task ? partial[(task - 1) * problem.planes + plane] : problem.sums[plane]);
+                         task ? partials[task] + plane * pitch : problem.sums[plane]);
     }
   });
   team.split(problem.size(), tasks * problem.planes, [&](Range range) {
     for (Index part = 0; part < (tasks - 1) * problem.planes; ++part) {
       float* to = problem.sums[part % problem.planes] + range.begin;
-      const float* from = partial[part] + range.begin;
+      const float* from =
+          partials[1 + part / problem.planes] + part % problem.planes * pitch + range.begin;
       for_each_quad(range.size(), [&](Index i, auto count) AGRIKERN_LAMBDA {
         store(to + i, load(to + i, count) + load(from + i, count), count);
       });

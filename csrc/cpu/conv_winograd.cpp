@@ -10,13 +10,15 @@ namespace {
 
 template <class F>
 void transform_filter(const Conv& conv, Index panel, Index first, Index channels, const Planes to) {
-  const Index tap_stride = conv.filter.in_channels * kPanel;
+  const Index tap_stride = conv.filter.in_channels * kPanel, columns = conv.columns(panel);
   const float* from = conv.panel(panel) + first * kPanel;
   for (Index offset = 0; offset < channels * kPanel; offset += kLanes)
-    transform_2d<3, kFilterPoints, F::filter>(
-        [&](int i, int j)
-            AGRIKERN_LAMBDA { return load(from + (i * 3 + j) * tap_stride + offset); },
-        [&](int i, int j, Vec v) AGRIKERN_LAMBDA { store(to[i * kFilterPoints + j] + offset, v); });
+    if (offset % kPanel < columns)
+      transform_2d<3, kFilterPoints, F::filter>(
+          [&](int i, int j)
+              AGRIKERN_LAMBDA { return load(from + (i * 3 + j) * tap_stride + offset); },
+          [&](int i, int j, Vec v)
+              AGRIKERN_LAMBDA { store(to[i * kFilterPoints + j] + offset, v); });
 }
 
 template <class F>
@@ -55,23 +57,25 @@ void transform_output(const Conv& conv, const Epilogue<Act>& epilogue, Tile tile
 // additions. In parts of this many channels, SAC's gradients have 0.6 times the error at 256.
 constexpr Index kSumDepth = 64;
 
-// The transformed filter is four times the filter. Where many blocks of tiles use it and it fits in
-// L3, it is made once and shared. Otherwise each task makes its own, a chunk at a time in L2, and
-// takes more tiles to repay that.
+// The transformed filter is four times the filter. Each worker makes its own, since reading what
+// another core has just written costs more. It keeps that for its later tasks if there are many
+// tiles and L3 has room. Otherwise each task makes it anew, a chunk at a time in L2, and takes more
+// tiles to repay that.
 struct Plan {
-  static constexpr Index kSharedBytes = 16 << 20, kOwnTiles = 60;
+  static constexpr Index kKeptBytes = 32 << 20, kTilesPerTransform = 60;
 
-  bool shared;
+  bool keeps;
   Index max_tiles, chunk, slab;  // tiles per block, input channels per GEMM, panels per output pass
 
-  Plan(const Conv& conv, Index tiles, int points) {
+  Plan(const Conv& conv, Index tiles, int points, int threads) {
     const Index channels = conv.filter.in_channels, channel_bytes = kFilterPlanes * kPanel * 4;
-    shared = tiles > kOwnTiles && conv.panels() * channels * channel_bytes <= kSharedBytes;
+    keeps = tiles > kTilesPerTransform &&
+            std::max(threads, 2) * conv.panels() * channels * channel_bytes <= kKeptBytes;
     // Stride 2 has 81 points to a tile, so fewer tiles keep a block near the size of L2.
-    max_tiles = !shared ? kOwnTiles : (points > kFilterPlanes ? 3 : 5) * kTileRows;
-    const Index chunks = shared ? 1 : ceil_div(channels * channel_bytes, machine.l2_bytes * 5 / 8);
+    max_tiles = !keeps ? kTilesPerTransform : (points > kFilterPlanes ? 3 : 5) * kTileRows;
+    const Index chunks = keeps ? 1 : ceil_div(channels * channel_bytes, machine.l2_bytes * 5 / 8);
     chunk = ceil_div(channels, chunks);
-    slab = shared ? kSlabChannels / kPanel : 1;
+    slab = keeps ? kSlabChannels / kPanel : 1;
   }
 };
 
@@ -81,20 +85,22 @@ void run(Team& team, const Conv& conv) {
   const Map& out = conv.out;
   const Index channels = conv.filter.in_channels, row = round_up(channels, kLanes);
   const Tiling<F> tiling(out, conv.geometry.dilation);
-  const Plan plan(conv, tiling.size(), n * n);
+  const Plan plan(conv, tiling.size(), n * n, team.threads);
   const Grid grid(tiling.size(), plan.max_tiles, conv.panels(), team.threads);
 
   const Index sum_row = plan.slab * kPanel, sum_pitch = plane_pitch(grid.block_rows() * sum_row);
   const Index input_pitch = plane_pitch(grid.block_rows() * row);
   const Index filter_pitch = plane_pitch(plan.chunk * kPanel);
   float* zeros = team.take(row);
-  float* filters =
-      team.take(kFilterPlanes * filter_pitch * (plan.shared ? conv.panels() : team.threads));
+  const Index panel_size = kFilterPlanes * filter_pitch;
   const auto inputs = team.take_each(n * n * input_pitch), sums = team.take_each(n * n * sum_pitch);
+  const auto filters = team.take_each(panel_size * (plan.keeps ? conv.panels() : 1));
+  const auto is_kept = team.take_each<bool>(conv.panels());
   const auto filter_of = [&](Index panel, Index worker) {
-    return Planes{filters + (plan.shared ? panel : worker) * kFilterPlanes * filter_pitch,
-                  filter_pitch};
+    return Planes{filters[worker] + (plan.keeps ? panel : 0) * panel_size, filter_pitch};
   };
+  for (int worker = 0; worker < team.threads; ++worker)
+    std::fill_n(is_kept[worker], conv.panels(), false);
   std::fill_n(zeros, row, 0.f);
 
   const auto multiply_slab = [&](Index worker, Index rows, Index first_panel, Index end_panel) {
@@ -104,8 +110,9 @@ void run(Team& team, const Conv& conv) {
     };
     for (Index first = 0; first < channels; first += plan.chunk) {
       const Index depth = std::min(plan.chunk, channels - first);
-      if (!plan.shared)
-        transform_filter<F>(conv, first_panel, first, depth, filter_of(first_panel, worker));
+      for (Index panel = first_panel; panel < end_panel; ++panel)
+        if (!std::exchange(is_kept[worker][panel], plan.keeps))
+          transform_filter<F>(conv, panel, first, depth, filter_of(panel, worker));
       for (int point = 0; point < n * n; ++point)
         for (Index panel = first_panel; panel < end_panel; ++panel) {
           const Columns a{input[point] + first, row, depth};
@@ -122,14 +129,6 @@ void run(Team& team, const Conv& conv) {
   };
 
   with_epilogue(team, conv.epilogue, out.channels, [&](auto epilogue) {
-    if (plan.shared)
-      team.split(conv.panels() * channels, kFilterPlanes * kPanel, [&](Range rows) {
-        for (Index row = rows.begin; row < rows.end; ++row) {
-          const Index panel = row / channels, channel = row % channels;
-          transform_filter<F>(conv, panel, channel, 1,
-                              {filter_of(panel, 0).data + channel * kPanel, filter_pitch});
-        }
-      });
     team.run(grid.tasks(), [&](Index task, Index worker) {
       const Range block = grid.rows(task), panels = grid.panels(task);
       for (Index t = 0; t < block.size(); ++t)

@@ -98,17 +98,18 @@ struct Wire<std::vector<T>> {
 
 thread_local Sequence* recording = nullptr;  // takes each call that this thread completes
 
-// A bound kernel returns 0, or the bytes of scratch that it needs before it can go further.
+// A bound kernel returns None, or the scratch that it needs before it can go further.
 template <class... Args>
 void bind(py::module_& module, const char* name, void (*kernel)(Team&, Args...)) {
   module.def(
       name,
-      [kernel](int threads, uintptr_t scratch, Index bytes, typename Wire<Args>::Type... args) {
-        Team team(threads, reinterpret_cast<void*>(scratch), bytes);
+      [kernel](const Resources& resources,
+               typename Wire<Args>::Type... args) -> std::optional<std::pair<bool, Index>> {
+        Team team = team_of(resources);
         try {
           kernel(team, Wire<Args>::read(args, {})...);
         } catch (const Shortfall& shortfall) {
-          return shortfall.bytes;
+          return {{shortfall.of_workers, shortfall.bytes}};
         }
         if (recording) {
           const auto again = [=](Team& team, const Relocator& moved) {
@@ -116,7 +117,7 @@ void bind(py::module_& module, const char* name, void (*kernel)(Team&, Args...))
           };
           recording->launches.push_back({again, {}});
         }
-        return Index{0};
+        return {};
       },
       py::call_guard<py::gil_scoped_release>());
 }
@@ -171,7 +172,6 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   });
   module.attr("lanes") = kLanes;
   module.attr("panel") = kPanel;
-  module.attr("tile_rows") = kTileRows;
   py::class_<TaskLog>(module, "TaskLog", py::module_local())
       .def(py::init())
       .def_readonly("regions", &TaskLog::regions);

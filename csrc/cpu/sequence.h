@@ -2,12 +2,21 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <tuple>
 #include <vector>
 
 #include "team.h"
 
 namespace agrikern {
+
+// How Python spells a Team: its threads, and the address and bytes of each of its scratches.
+using Resources = std::tuple<int, uintptr_t, Index, uintptr_t, Index>;
+
+inline Team team_of(const Resources& resources) {
+  const auto [threads, shared, shared_bytes, of_workers, worker_bytes] = resources;
+  return {threads, {shared, shared_bytes}, {of_workers, worker_bytes}};
+}
 
 // Recorded addresses from `begin` to `end` now lie at `offset` in the buffer with this number.
 using Relocation = std::tuple<uintptr_t, uintptr_t, Index, Index>;
@@ -37,18 +46,18 @@ struct Sequence {
     for (const Launch& launch : recorded.launches) launches.push_back({launch.run, relocations});
   }
 
-  // From launch `first` on. Gives the launch that lacks scratch and the bytes it needs, or 0 bytes.
-  std::pair<Index, Index> run(int threads, uintptr_t scratch, Index bytes, Index first,
-                              const std::vector<uintptr_t>& buffers) const {
+  // From launch `first` on. Gives the launch that lacks scratch and what it lacks, or nothing.
+  std::optional<std::tuple<Index, bool, Index>> run(const Resources& resources, Index first,
+                                                    const std::vector<uintptr_t>& buffers) const {
     for (Index i = first; i < Index(launches.size()); ++i) {
-      Team team(threads, reinterpret_cast<void*>(scratch), bytes);
+      Team team = team_of(resources);
       try {
         launches[i].run(team, {&launches[i].relocations, buffers.data()});
       } catch (const Shortfall& shortfall) {
-        return {i, shortfall.bytes};
+        return {{i, shortfall.of_workers, shortfall.bytes}};
       }
     }
-    return {0, 0};
+    return {};
   }
 };
 

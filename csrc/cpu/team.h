@@ -36,8 +36,14 @@ struct TaskLog {
 };
 inline thread_local TaskLog* task_log = nullptr;
 
-// Thrown when the scratch is too small. Kernels are pure, so Python grows it and calls again.
+struct Memory {
+  uintptr_t address;
+  Index bytes;
+};
+
+// Thrown when a scratch is too small. Kernels are pure, so Python grows it and calls again.
 struct Shortfall {
+  bool of_workers;  // or of the shared one
   Index bytes;
 };
 
@@ -54,31 +60,36 @@ struct Range {
 
 class Team {
  public:
-  Team(int threads, void* scratch, Index bytes)
-      : threads(threads), scratch_(static_cast<char*>(scratch)), capacity_(bytes) {}
+  // Each worker has the same part of `of_workers` in every kernel. Writing to a line that another
+  // core holds costs more than the arithmetic on it, where the two share no cache.
+  Team(int threads, Memory shared, Memory of_workers)
+      : threads(threads),
+        shared_(shared),
+        first_worker_{of_workers.address, of_workers.bytes / threads / 64 * 64} {}
 
   const int threads;
 
   // Uninitialised memory, aligned to a cache line, that lasts until the call returns.
   template <class T = float>
   T* take(Index count) {
-    const Index start = used_;
-    used_ += round_up(count * Index(sizeof(T)), 64);
-    if (used_ > capacity_) throw Shortfall{used_};
-    return reinterpret_cast<T*>(scratch_ + start);
+    const Index start = std::exchange(used_, used_ + round_up(count * Index(sizeof(T)), 64));
+    if (used_ > shared_.bytes) throw Shortfall{false, used_};
+    return reinterpret_cast<T*>(shared_.address + start);
   }
 
   template <class T>
   struct PerWorker {
-    T* first;
+    uintptr_t first;
     Index pitch;
-    T* operator[](Index worker) const { return first + worker * pitch; }
+    T* operator[](Index worker) const { return reinterpret_cast<T*>(first + worker * pitch); }
   };
 
   template <class T = float>
   PerWorker<T> take_each(Index count) {
-    const Index pitch = round_up(count, 64);
-    return {take<T>(pitch * threads), pitch};
+    const Index start = used_by_each_;
+    used_by_each_ += round_up(count * Index(sizeof(T)), 64);
+    if (used_by_each_ > first_worker_.bytes) throw Shortfall{true, used_by_each_ * threads};
+    return {first_worker_.address + start, first_worker_.bytes};
   }
 
   // How many tasks to cut `items` into, when each streams `elements`.
@@ -140,8 +151,8 @@ class Team {
  private:
   static constexpr Index kMaxShares = 64;
 
-  char* scratch_;
-  Index capacity_, used_ = 0;
+  Memory shared_, first_worker_;
+  Index used_ = 0, used_by_each_ = 0;
 };
 
 }  // namespace agrikern

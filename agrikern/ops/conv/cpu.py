@@ -1,5 +1,6 @@
 import functools
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from agrikern.runtime.native import dense, fresh_view, layout, view
 
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
 WINOGRAD_POINTS = {(1, 1): 36, (2, 2): 81}  # multiplies for a tile of 4×4 outputs, by stride
+# In multiplies, as measured: to transform one point of one channel, and one 3×3 filter.
+TRANSFORM_COST = 12
+FILTER_COST = 200
 NO_EPILOGUE_FIELDS = EpilogueArgs(Epilogue()).fields
 
 
@@ -48,22 +52,34 @@ def pack(weight: Tensor) -> Filter:
     return Filter(weight, packed, native.level())
 
 
-@functools.lru_cache(maxsize=256)
 def prefers_winograd(weight: Shape, geometry: Geometry, shape: Shape, dot: bool = False) -> bool:
-    """Compares multiplies, counting each transform as so many channels more. With `dot`, the direct
-    conv does two at once."""
-    out_channels, in_channels, *kernel = weight
-    points = WINOGRAD_POINTS.get(geometry.stride)
-    if kernel != [3, 3] or points is None:
+    """`shape` is the result's. With `dot`, the direct conv does two multiplies at once."""
+    if weight[2:] != (3, 3) or geometry.stride not in WINOGRAD_POINTS:
         return False
+    direct, winograd = _costs(weight, geometry, shape, native.library(), torch.get_num_threads())
+    return winograd * (2 if dot else 1) < direct
+
+
+@functools.lru_cache(maxsize=256)
+def _costs(
+    weight: Shape, geometry: Geometry, shape: Shape, library: ModuleType, threads: int
+) -> tuple[int, float]:
+    """Of the direct conv and of Winograd's, in multiplies, with threads that stand idle counted."""
+    in_channels = weight[1]
+    out_channels = -(-weight[0] // library.lanes) * library.lanes
     batch, _, height, width = shape
     tiles = batch
     for size, dilation in zip((height, width), geometry.dilation, strict=True):
         tiles *= size // (4 * dilation) * dilation + min(size % (4 * dilation), dilation)
+    # A task is a block of tiles and some panels. Each block transforms the filter again.
+    panels = -(-out_channels // library.panel)
+    blocks = min(-(-threads // panels), max(tiles // 4, 1))
+    busy_share = min(blocks * panels / threads, 1)
     # A transform works on whole vectors, however few the channels.
-    per_point = in_channels * out_channels + 10 * (max(in_channels, 16) + max(out_channels, 16))
-    winograd = points * tiles * per_point + 200 * in_channels * out_channels
-    return winograd * (2 if dot else 1) < 9 * batch * height * width * in_channels * out_channels
+    transforms = TRANSFORM_COST * (max(in_channels, 16) + max(out_channels, 16))
+    per_tile = WINOGRAD_POINTS[geometry.stride] * (in_channels * out_channels + transforms)
+    winograd = tiles * per_tile + FILTER_COST * blocks * in_channels * out_channels
+    return 9 * batch * height * width * in_channels * out_channels, winograd / busy_share
 
 
 def _has_dot(dtype: torch.dtype) -> bool:
@@ -154,7 +170,6 @@ def backward(
     return grad_x, grad_weight
 
 
-@functools.lru_cache(maxsize=256)
 def _input_gradient(
     weight: Shape, geometry: Geometry, x: Shape, winograd: bool
 ) -> tuple[object, int] | None:
