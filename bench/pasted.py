@@ -221,5 +221,3 @@ class EfficientChannel(nn.Module):
     def forward(self, x):
         means = self.pool(x).squeeze(-1).transpose(-1, -2)
         return x * self.gate(self.conv(means).transpose(-1, -2).unsqueeze(-1)).expand_as(x)
-
-

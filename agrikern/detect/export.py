@@ -190,8 +190,8 @@ def _checked(network: OnnxNetwork, model: Detector) -> float:
             error = float(_rms(rows[..., columns] - expected[..., columns]) / scale)
             if not error <= TOLERANCE:
                 raise ModelError(
-                    f"in ONNX Runtime at {width}×{height}, the {name} values are off by {error:.1e}, "
-                    f"and {TOLERANCE:.0e} is allowed, so no file was written"
+                    f"in ONNX Runtime at {width}×{height}, the {name} values are off by "
+                    f"{error:.1e}, and {TOLERANCE:.0e} is allowed, so no file was written"
                 )
             errors.append(error)
     return max(errors)

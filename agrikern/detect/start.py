@@ -79,7 +79,7 @@ def _start_nearly_linear(model: Detector) -> None:
     """
     for block in model.modules():
         if isinstance(block, Conv | SAConv2d) and isinstance(block.act, nn.SiLU):
-            nn.init.constant_(block.bn.weight, SMALL_GAMMA)
+            nn.init.constant_(block.get_parameter("bn.weight"), SMALL_GAMMA)
 
 
 def _report(taken: Transfer, settings: Settings, say: Callable[[str], None]) -> None:

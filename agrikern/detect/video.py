@@ -46,7 +46,8 @@ class VideoReader:
             self.close()
             raise DataError(f"{path}: has no video stream")
         self._stream = self._container.streams.video[0]
-        self.rate = self._stream.guessed_rate or USUAL_RATE
+        rate = self._stream.guessed_rate or USUAL_RATE
+        self.rate = Fraction(rate.numerator, rate.denominator)
         self.length = self._stream.frames or None  # where the file states it
 
     def __iter__(self) -> Iterator[VideoFrame]:
@@ -54,7 +55,7 @@ class VideoReader:
         count = 0
         try:
             for frame in self._container.decode(self._stream):
-                time = float(count / self.rate) if frame.pts is None else frame.time
+                time = float(count / self.rate) if frame.time is None else frame.time
                 origin = time if origin is None else origin
                 upright = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
                 yield VideoFrame(np.ascontiguousarray(upright), seconds=time - origin)

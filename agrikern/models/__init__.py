@@ -9,4 +9,14 @@ from agrikern.models.nms import non_max_suppression
 from agrikern.models.registry import register
 from agrikern.models.ultralytics_rows import register_with_ultralytics
 
-__all__ = ["NAMES", "Detector", "ModelError", "create", "letterbox", "load", "non_max_suppression", "register", "register_with_ultralytics"]
+__all__ = [
+    "NAMES",
+    "Detector",
+    "ModelError",
+    "create",
+    "letterbox",
+    "load",
+    "non_max_suppression",
+    "register",
+    "register_with_ultralytics",
+]

@@ -23,7 +23,9 @@ def read(path: Path) -> Any | None:
     if not type(saved).__module__.startswith("ultralytics."):
         return None
     if not importlib.util.find_spec("ultralytics"):
-        raise ModelError(f"{path}: is ultralytics' checkpoint, so it needs: pip install ultralytics")
+        raise ModelError(
+            f"{path}: is ultralytics' checkpoint, so it needs: pip install ultralytics"
+        )
     importlib.import_module("ultralytics.nn.tasks")
     try:
         return revived(saved, done={}).float().eval()

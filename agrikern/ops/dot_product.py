@@ -1,4 +1,4 @@
-"""softmax(scale · q kᵀ) v, with no matrix of weights kept: in our CPU kernel, or in PyTorch's SDPA."""
+"""softmax(scale · q kᵀ) v, keeping no matrix of weights: in our CPU kernel or PyTorch's SDPA."""
 
 import torch
 import torch.nn.functional as F

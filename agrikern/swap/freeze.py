@@ -76,7 +76,7 @@ class FrozenYOLO(Frozen):
     def track(self, *args: Any, **kwargs: Any) -> Any:
         return self._yolo().track(*args, **kwargs)
 
-    def train(self, mode: bool = True, **_: Any) -> "Frozen":
+    def train(self, mode: bool = True, **_: Any) -> Any:
         return super().train(mode)
 
     def _yolo(self) -> Any:

@@ -45,10 +45,7 @@ def test_narrow_maps_move_16_bytes_at_a_time(block, channels, monkeypatch):
     for name, stages in compiled_programs(case, torch.float16, monkeypatch):
         if name in widths:
             widths[name].update(tile_access_bytes(stages["ttgir"]))
-    expected = {name: {16} for name in widths}
-    if block == "criss-cross":  # a tile of 32 queries or keys by 16 has only 8 bytes for a thread
-        expected["forward_kernel"].add(8)
-    assert widths == expected
+    assert widths == {name: {16} for name in widths}
 
 
 @pytest.mark.parametrize(("architecture", "shared_bytes"), [(86, 99 * 1024), (90, 227 * 1024)])

@@ -1,5 +1,6 @@
 """Compiles each launch of every op's first case, as its launcher specialises it, for five cards."""
 
+import math
 import re
 import subprocess
 
@@ -188,11 +189,11 @@ def tile_access_bytes(ttgir):
     """
     layouts = dict(re.findall(r"(#\w+) = #ttg\.blocked<{sizePerThread = \[([\d, ]+)\]", ttgir))
     access = r"(?:tt\.load|tt\.store|async_copy_global_to_local) .*?"
-    found = re.findall(access + r"tensor<(\d+)x(\d+)x!tt\.ptr<f16>, (#\w+)>", ttgir)
+    found = re.findall(access + r"tensor<((?:\d+x){2,})!tt\.ptr<f16>, (#\w+)>", ttgir)
     return [
         2 * max(map(int, layouts[layout].split(",")))
-        for rows, columns, layout in found
-        if int(rows) * int(columns) >= 8 * 128
+        for shape, layout in found
+        if math.prod(map(int, shape.split("x")[:-1])) >= 8 * 128
     ]
 
 

@@ -114,6 +114,7 @@ def test_kernels_that_write_a_map_fill_an_h100_at_p5_and_batch_1(name):
         "conv_kernel": 100,
         "pool_kernel": 100,
         "hidden_kernel": 16,
+        "mlp_kernel": 16,
         "planes_kernel": 25,
         "logits_kernel": 13,
         "depthwise_forward": 100,

@@ -95,8 +95,8 @@ def test_fault_in_the_frozen_form(dtype, monkeypatch):
     assert outcome.status == "failed"
     assert "call 1, frozen" in outcome.detail
     assert "frozen" in measure(CONV, Setting(dtype=dtype, mode="inference"), Options()).parity
-    with pytest.raises(AssertionError, match=r"0 \(Conv\): output 0 is off .* \(call 1, frozen"):
-        assert_parity(nn.Sequential(layers.Conv(8, 16)), torch.rand(2, 8, 9, 7), dtype)
+    with pytest.raises(AssertionError, match=r"\(Conv\): output 0 is off .* \(call 1, frozen"):
+        assert_parity(layers.Conv(8, 16), torch.rand(2, 8, 9, 7), dtype)
 
 
 @pytest.mark.parametrize("dtype", CPU.dtypes, ids=str)

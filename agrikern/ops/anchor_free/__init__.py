@@ -40,10 +40,8 @@ def decode_anchor_free(
     extras, each [B, channels, Σ H·W]. Where a gradient is wanted, PyTorch decodes.
     """
     for name, maps in (("boxes", boxes), ("classes", classes), ("extras", extras)):
-        if (
-            not isinstance(maps, list | tuple)
-            or len(maps) != len(boxes)
-            and (maps or name != "extras")
+        if not isinstance(maps, list | tuple) or (
+            len(maps) != len(boxes) and (maps or name != "extras")
         ):
             raise TypeError(f"{name} must be a list of tensors, one per level")
     if not boxes:
@@ -73,7 +71,7 @@ class DecodeAnchorFree(Operation):
     def operands(self) -> tuple[Any, ...]:
         return self.strides, self.bins, *self.boxes, *self.classes, *self.extras
 
-    def reference(self, strides: Tensor, bins: Tensor | None, *maps: Tensor) -> Any:  # type: ignore[override]
+    def reference(self, strides: Tensor, bins: Tensor | None, *maps: Tensor) -> Any:
         count = len(self.boxes)
         groups = [maps[first : first + count] for first in range(0, len(maps), count)]
         return reference.decode_anchor_free(groups, strides, bins, self.form, self.keypoints)

@@ -42,5 +42,5 @@ def convert_layouts(
         nodes.append(Node(op, tuple(inner.get(y, y) for y in node.outputs), node.block))
         nodes += [Node(ToContiguous(x), (y,), node.block) for y, x in inner.items()]
         if not with_gradients:
-            converted |= inner
+            converted.update(inner)
     return segment.with_nodes(nodes)

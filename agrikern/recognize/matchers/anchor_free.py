@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +77,7 @@ def _flat(scope: Scope, maps: list[Any]) -> Any:
 
 
 def _with_dicts(scope: Scope, tree: Any) -> Any:
-    """A program's result is lists and tuples, so a last node, outside any graph, makes the dicts."""
+    """A program's result is lists and tuples, so a last, opaque node makes the dicts."""
     values, structure = tree_flatten(tree)
 
     def as_dicts(tensors: list[Tensor]) -> Any:
@@ -220,7 +220,7 @@ def _simplify(widths: list[int], limit: int, head: Any) -> None:
             for level, branch in enumerate(branches):
                 in_channels = widths[level]
                 if name.endswith((KEYPOINTS, DEVIATIONS)):
-                    in_channels = branch.in_channels
+                    in_channels = cast(nn.Conv2d, branch).in_channels
                 branches[level] = _pointwise(in_channels, branch)
     if "proto" in head._modules:
         head.proto = _Prototypes(widths[0]).train(head.training)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -96,5 +96,5 @@ def match(block: Any, arity: int | None) -> Iterator[Proposal]:
         for options in product(implicit, saved):
             yield Proven("head", Variant(*options, seen.casts_to_float32).emit)
 
-    shapes = growing_maps([conv.in_channels for conv in convs])
+    shapes = growing_maps([cast(nn.Conv2d, conv).in_channels for conv in convs])
     yield Proposal(OPERATIONS, shapes, variants, caches_grids=True)
