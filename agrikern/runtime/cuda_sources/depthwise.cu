@@ -80,10 +80,6 @@ __global__ void __launch_bounds__(128) depthwise_forward(const ForwardArgs args)
   const T* center_tap =
       static_cast<const T*>(args.taps) + Size * Size / 2 * sizes.channels + channel;
 
-  Coefficients norm[N];
-#pragma unroll
-  for (int lane = 0; lane < N; ++lane) norm[lane] = args.epilogue.at<Vector>(channel + lane);
-
   Values sums[kLength] = {};
 #pragma unroll
   for (int i = 0; i < Size; ++i) {
@@ -97,6 +93,10 @@ __global__ void __launch_bounds__(128) depthwise_forward(const ForwardArgs args)
       for (int s = 0; s < kLength; ++s) multiply_add(sums[s], window.pixels[s * Stride + j], tap);
     }
   }
+
+  Coefficients norm[N];
+#pragma unroll
+  for (int lane = 0; lane < N; ++lane) norm[lane] = args.epilogue.at<Vector>(channel + lane);
 
   // All loads come before the first store, which the compiler may not move them past.
   const auto read = [&](const Map& map, int s) {
