@@ -23,10 +23,16 @@ MODELS = (
     "torchvision/mobilenet_v2",
     "torchvision/mobilenet_v3_small",
     "torchvision/shufflenet_v2_x1_0",
+    "torchvision/mnasnet1_0",
+    "torchvision/regnet_y_400mf",
+    "torchvision/efficientnet_b0",
     "torchvision/resnet18",
     "timm/ghostnet_100",
-    "timm/mobilenetv3_large_100",
-    "timm/efficientnet_b0",
+    "timm/lcnet_100",
+    "timm/fasternet_t0",
+    "timm/mobilenetv4_conv_small",
+    "timm/repghostnet_100",
+    "timm/starnet_s1",
 )
 
 

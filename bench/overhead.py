@@ -63,9 +63,10 @@ def microseconds(block, mode, seconds):
         "GPU kernels": ours("gpu"),
     }
 
-    def context(settings, _):
+    def context(settings, _, joins_calls):
         """The "cpu" back end only marks the column that stands for a GPU's default."""
-        return Context(settings, is_host_bound=settings[0] == "cpu")
+        is_host_bound = settings[0] == "cpu"
+        return Context(settings, is_host_bound, joins_calls and not is_host_bound)
 
     with (
         patch.object(region, "Context", context),

@@ -31,6 +31,7 @@ POINTS = [
     ("yolov5s-obstacle", (1, 3, 320, 320), "inference", None),
     ("yolov5s-obstacle", (1, 3, 1024, 1024), "inference", None),
     ("yolov5n", (1, 3, 320, 320), "training", None),
+    ("yolov5n", (2, 3, 256, 256), "training", None),
     ("yolov5n", (16, 3, 320, 320), "training", None),
     ("yolov5n", (2, 3, 384, 672), "training", 1),
 ]

@@ -17,7 +17,7 @@ from agrikern.cli.output import JsonPath
 from agrikern.parity.case import Case
 from bench.rivals import BFloat16, compare
 
-MODELS = ("yolov8n", "yolo11n", "yolo12n", "yolo26n")
+MODELS = [f"yolo{family}{size}" for size in "ns" for family in ("v8", "11", "12", "26")]
 SELECTED_FIELDS = 6  # of an end-to-end head's row: a box, its score and its class
 SCORE = 4
 

@@ -67,4 +67,5 @@ def test_output_is_an_ordinary_tensor():
 def test_growing_the_scratch_frees_the_old_one_first():
     x, weight = channels_last(torch.rand(1, 256, 32, 32)), torch.rand(256, 256, 3, 3)
     peak = peak_bytes(lambda: agrikern.ops.conv_bn_act(x, weight, padding=1), x.device)
-    assert native._scratch.size <= peak <= native._scratch.size + 1.01 * x.nbytes
+    scratch = native._scratch.size + native._worker_scratch.size
+    assert scratch <= peak <= scratch + 1.01 * x.nbytes

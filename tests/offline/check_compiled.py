@@ -1,8 +1,10 @@
 """Compiles each launch of every op's first case, as its launcher specialises it, for five cards."""
 
 import math
+import os
 import re
 import subprocess
+from itertools import product
 
 import pytest
 import torch
@@ -22,6 +24,14 @@ ARCHITECTURES = (75, 80, 86, 90, 120)
 LEAST_SHARED = 64 * 1024
 GEMMS = ("conv_kernel", "weight_gradient_kernel")
 H100 = triton_launch.ASSUMED_CARD
+
+
+def targets():
+    """The suite has time for each card in one dtype. AGRIKERN_ALL_TARGETS=1 takes every pair."""
+    if os.environ.get("AGRIKERN_ALL_TARGETS") == "1":
+        return list(product(ARCHITECTURES, GPU_DTYPES))
+    dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float16, torch.bfloat16)
+    return list(zip(ARCHITECTURES, dtypes, strict=True))
 
 
 class Cast(rule.Setting):
@@ -102,8 +112,7 @@ def compiled_launches(case, architecture, dtype, monkeypatch, shared_bytes=LEAST
     return set(launches)
 
 
-@pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("architecture", "dtype"), targets(), ids=str)
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_compiles_without_spills(op, architecture, dtype, monkeypatch, tmp_path):
     launches = compiled_launches(op.cases[0], architecture, dtype, monkeypatch)

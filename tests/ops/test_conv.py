@@ -117,7 +117,7 @@ def test_patches_of_a_wide_map_are_read_in_place(
 def test_a_strided_1x1_conv_of_an_image_trains(dtype):
     """PyTorch's own gradient of this weight corrupts memory, given a channels-last input."""
     block = layers.Conv(3, 48, kernel_size=1, stride=2)
-    testing.assert_parity(block, torch.rand(4, 3, 64, 64), dtype=dtype)
+    testing.assert_parity(block, torch.randn(4, 3, 64, 64), dtype=dtype)
 
 
 def test_packed_filter_is_right_at_every_level():

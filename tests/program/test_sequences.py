@@ -32,7 +32,7 @@ def plain(block, x):
 
 @pytest.fixture(scope="module")
 def detector():
-    return randomized(agrikern.models.create("yolov5s-obstacle", num_classes=2)).eval()
+    return randomized(agrikern.models.create("yolov5n", num_classes=2)).eval()
 
 
 @pytest.mark.parametrize("prepare", [agrikern.freeze, copy.deepcopy], ids=["frozen", "live"])

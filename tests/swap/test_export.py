@@ -71,7 +71,7 @@ def test_compiles_as_one_graph_in_training(network, wrap_first):
     )
     agrikern.accelerate(compiled)
     for size in SIZES[:2]:
-        x = torch.randn(2, 3, *size)
+        x = torch.randn(6, 3, *size)  # statistics of two pooled values would magnify rounding
         result = (y := compiled(x), gradients(network, y))
         with agrikern.use_backend("reference"):
             y = network(x)

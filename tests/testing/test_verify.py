@@ -21,14 +21,14 @@ BEST_CPU = [target for target in TARGETS if target.side == "cpu"][-1:]
 
 
 def is_in_suite(check):
-    """The slowest bf16 checks add no kernel to the others, and are left to `agrikern verify`."""
+    """Ops run on every CPU level. Layers and models add no kernel to them, so their other levels,
+    and the slowest bf16 checks, are left to `agrikern verify`."""
     if check.target.side == "gpu":
         return not is_model(check.case)
     if is_model(check.case):
         is_cheap = check.dtype is torch.float32 or check.case.name == "model/yolov5s"
         return is_cheap and check.target in BEST_CPU
-    is_slow = "layer/evc" in check.case.name and check.dtype is torch.bfloat16
-    return not is_slow or check.target in BEST_CPU
+    return check.case.name.startswith("op/") or check.target in BEST_CPU
 
 
 CHECKS = [
