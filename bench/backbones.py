@@ -11,13 +11,12 @@ from typing import Annotated
 import torch
 import typer
 
-import agrikern
 from agrikern.cli.bench import ImageSize, Mode, Seconds, Threads, parse_image_size
 from agrikern.cli.measurements import describe_setting, print_measurements, write_measurements
 from agrikern.cli.output import JsonPath, check_folders, print_table, with_progress
-from agrikern.parity.case import Case
 from agrikern.parity.runs import Setting
 from agrikern.timing.bench import Options, measure
+from bench.random_models import random_model_case
 
 MODELS = (
     "torchvision/mobilenet_v2",
@@ -41,11 +40,11 @@ def backbone(model):
     if library == "timm":
         import timm
 
-        return agrikern.accelerate(timm.create_model(name, pretrained=False))
+        return timm.create_model(name, pretrained=False)
     if library == "torchvision":
         import torchvision
 
-        return agrikern.accelerate(torchvision.models.get_model(name, weights=None))
+        return torchvision.models.get_model(name, weights=None)
     raise ValueError(f"a model must be torchvision/NAME or timm/NAME, got {model!r}")
 
 
@@ -68,7 +67,7 @@ def main(
         torch.set_num_threads(threads)
     shape = (batch_size, 3, *parse_image_size(image_size))
     jobs = [
-        (Case(f"model/{model}", partial(backbone, model), [shape]), Setting(mode=name))
+        (random_model_case(model, partial(backbone, model), shape), Setting(mode=name))
         for model in models or MODELS
         for name in ("inference", "training")
         if mode in (Mode.both, name)

@@ -11,10 +11,9 @@ from typing import Annotated
 
 import typer
 
-import agrikern
 from agrikern.cli.bench import ImageSize, Seconds, Threads, parse_image_size
 from agrikern.cli.output import JsonPath
-from agrikern.parity.case import Case
+from bench.random_models import random_model_case
 from bench.rivals import BFloat16, compare
 
 MODELS = [f"yolo{family}{size}" for size in "ns" for family in ("v8", "11", "12", "26")]
@@ -31,7 +30,7 @@ def network(name):
     model = YOLO(f"{name}.yaml").model
     if "26" in name:
         model.end2end = True
-    return agrikern.accelerate(model)
+    return model
 
 
 def comparable(rows):
@@ -50,7 +49,7 @@ def main(
 ):
     shape = (1, 3, *parse_image_size(image_size))
     compare(
-        [Case(f"model/{name}", partial(network, name), [shape]) for name in models or MODELS],
+        [random_model_case(name, partial(network, name), shape) for name in models or MODELS],
         batch_size=batch_size,
         threads=threads,
         bfloat16=bfloat16,

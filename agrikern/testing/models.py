@@ -23,6 +23,7 @@ from agrikern.runtime.copies import deep_copy
 from agrikern.swap import Frozen, accelerate, explain, freeze
 from agrikern.swap.attach import network_of
 from agrikern.swap.hosts.ultralytics import drop_selection
+from agrikern.testing.conditioning import stop_dropping, tame_growth
 
 OUTPUT_LIMIT = 1e-4  # for a whole model in fp32
 DEEP = 16  # so many BNs with batch statistics grow rounding differences past the rule's cap
@@ -146,6 +147,8 @@ def check_model(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> Ve
             block = deep_copy(model.get_submodule(name))
             if not own_weights:
                 randomize(block, generator)
+                tame_growth(block, given)
+            stop_dropping(block)
             label = f"{name or 'the model'} ({type(block).__name__})"
             with forcing_kernels(setting):
                 verdict = rule.check(block, given, setting, freeze=freeze)

@@ -80,7 +80,8 @@ void backward(Team& team, const Map grad, const Map z, const EpilogueArgs& args,
     sums[channels + c] = totals[pitch + c];
     if (batch_statistics) {
       mean_g[c] = totals[pitch + c] / z.pixels();
-      slope[c] = double(sums[c]) * args.rstd(c) / z.pixels();
+      // Its rounding adds up over all pixels in the gradient of an earlier norm's γ.
+      slope[c] = totals[c] / ((double(args.var[c]) + args.eps) * z.pixels());
     }
   }
   team.split(z.pixels(), channels, [=](Range range) {

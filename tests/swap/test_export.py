@@ -59,10 +59,12 @@ def gradients(network, outputs):
 
 @pytest.mark.parametrize("wrap_first", [False, True])
 def test_compiles_as_one_graph_in_training(network, wrap_first):
+    """In fp64, where no kink flips. tests/swap/test_compile.py has the kernels."""
     torch.compiler.reset()
+    network = network.double()
     if wrap_first and isinstance(network, agrikern.models.Detector):
         network = nn.Sequential(
-            network.model[0], layers.CBAM(16)
+            network.model[0], layers.CBAM(16).double()
         )  # the whole is slow to trace twice
     compiled = torch.compile(
         agrikern.restore(network.train()) if wrap_first else network.train(),
@@ -71,11 +73,11 @@ def test_compiles_as_one_graph_in_training(network, wrap_first):
     )
     agrikern.accelerate(compiled)
     for size in SIZES[:2]:
-        x = torch.randn(6, 3, *size)  # statistics of two pooled values would magnify rounding
+        x = torch.randn(2, 3, *size, dtype=torch.float64)
         result = (y := compiled(x), gradients(network, y))
         with agrikern.use_backend("reference"):
             y = network(x)
-        assert error(result, (y, gradients(network, y))) < 2e-4
+        assert error(result, (y, gradients(network, y))) < 1e-9
 
 
 def test_activation_checkpointing(network):

@@ -3,10 +3,13 @@ import torch
 from torch import nn
 
 import agrikern
+from agrikern import layers
 from agrikern.ops.pyramid import cpu as pyramid_cpu
 from agrikern.parity.runs import Setting
 from agrikern.testing import assert_parity
+from agrikern.testing.conditioning import tame_growth
 from agrikern.testing.models import DEEP, check_model
+from tests.support import randomized
 from tests.swap import host
 
 
@@ -37,3 +40,17 @@ def test_deep_backbone_trains_block_by_block():
     verdict = check_model(agrikern.accelerate(backbone), [torch.rand(2, 4, 6, 6)], Setting())
     assert verdict.passed
     assert any(finding.name.startswith("first.7 (Unit)") for finding in verdict.findings)
+
+
+def test_a_block_with_dropout_is_checked_without_it():
+    block = nn.Sequential(layers.Conv(8, 8), nn.Dropout(0.5), layers.Conv(8, 8))
+    assert_parity(block, torch.randn(2, 8, 6, 6))
+    assert block[1].p == 0.5
+
+
+def test_random_weights_are_kept_from_growing_along_residuals():
+    stack = randomized(nn.Sequential(*(layers.Bottleneck(16, 16) for _ in range(40)))).eval()
+    x = torch.randn(2, 16, 6, 6)
+    assert stack(x).std() > 1000
+    tame_growth(stack, [x])
+    assert stack(x).std() < 100
