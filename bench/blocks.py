@@ -87,7 +87,8 @@ def main(
         for mode in MODES
         for case in select([f"layer/{block}-p"], timed=True)
     ]
-    groups, results = {}, []
+    groups = {}
+    results = []
     for block, mode, case in with_progress(jobs, lambda job: f"{job[2].name}, {job[1]}"):
         results.append(
             measure(

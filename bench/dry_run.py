@@ -63,7 +63,8 @@ class _PyTorchKernels(TorchDispatchMode):
         self.launches = launches
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
         if name == "convolution" and args[0].stride(1) == 1:  # as cuDNN answers
             result = result.contiguous(memory_format=torch.channels_last)
         if not func.is_view and not name.startswith(NO_KERNEL):
@@ -76,7 +77,8 @@ class _PyTorchKernels(TorchDispatchMode):
 @contextmanager
 def dry_run(*modules, count_pytorch=True, autocast=None):
     """Meta tensors have no autocast, so that dtype only reaches our ops, and not PyTorch's."""
-    launches, maps = [], []
+    launches = []
+    maps = []
     weights.clear()
     weights.update(x.untyped_storage()._cdata for module in modules for x in module.parameters())
 
@@ -108,7 +110,7 @@ def dry_run(*modules, count_pytorch=True, autocast=None):
             patch.object(internals, "_dispatch_modes", lambda: 0),
             *(
                 patch(
-                    f"agrikern.{user}.side_for",
+                    f"agrikern.{user}.backend_for",
                     lambda _: "reference" if current_backend() == "reference" else "gpu",
                 )
                 for user in ("ops.dispatch", "ops.conv.planning")

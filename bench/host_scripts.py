@@ -16,7 +16,7 @@ with record_choices() as choices:
         main()
     except SystemExit as stop:
         assert not stop.code
-print("kernels:", sum(choice.side != "reference" for choice in choices))
+print("kernels:", sum(choice.backend != "reference" for choice in choices))
 """
 
 
@@ -35,7 +35,8 @@ class Host:
 
     def write_hyp(self):
         name = "data/hyp.scratch.p5.yaml" if self.is_v7 else "data/hyps/hyp.scratch-low.yaml"
-        hyp, path = yaml.safe_load((self.checkout / name).read_text()), self.folder / "hyp.yaml"
+        hyp = yaml.safe_load((self.checkout / name).read_text())
+        path = self.folder / "hyp.yaml"
         path.write_text(yaml.safe_dump(hyp | ({"loss_ota": int(self.ota)} if self.is_v7 else {})))
         return path
 

@@ -45,7 +45,7 @@ for job, run in jobs.items():
         run()
     results[job] = dict(
         seconds=time.perf_counter() - start,
-        kernels=sum(choice.side != "reference" for choice in choices),
+        kernels=sum(choice.backend != "reference" for choice in choices),
         losses=losses[:3] if job == "train" else None,
     )
 print("results:", json.dumps(results))
@@ -58,7 +58,8 @@ def of_ultralytics(folder, data, size, accelerated):
 
 
 def of_checkout(host, accelerated):
-    results, config = {}, None if host.is_v7 else "models/yolov5s.yaml"
+    results = {}
+    config = None if host.is_v7 else "models/yolov5s.yaml"
     for job in ("train", "val", "detect", "export"):
         start = time.perf_counter()
         _, kernels = host.run(job, accelerated, config=config)

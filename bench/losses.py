@@ -19,11 +19,13 @@ from agrikern.cli.output import JsonPath, print_table, write_json
 from agrikern.detect.losses import DEFAULTS
 from agrikern.timing import clock
 
-BATCH, SIZE = 16, 640
+BATCH = 16
+SIZE = 640
 
 
 def batch_of_labels(folder, classes):
-    files, rows = sorted(folder.glob("*.txt"))[: 4 * BATCH], []
+    files = sorted(folder.glob("*.txt"))[: 4 * BATCH]
+    rows = []
     for index, path in enumerate(files):
         labels = torch.tensor(list(map(float, path.read_text().split()))).view(-1, 5)
         corner = torch.tensor([index % 2, index // 2 % 2, 0, 0])
@@ -34,7 +36,8 @@ def batch_of_labels(folder, classes):
 
 def compare(theirs, name, classes, labels, seconds):
     model = agrikern.models.create("yolov7" if name.endswith("OTA") else "yolov5s", classes)
-    model.hyp, model.gr = DEFAULTS, 1.0
+    model.hyp = DEFAULTS
+    model.gr = 1.0
     levels = [
         torch.randn(BATCH, 3, SIZE // s, SIZE // s, 5 + classes, requires_grad=True)
         for s in (8, 16, 32)

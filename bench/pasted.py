@@ -24,8 +24,10 @@ class ChannelHalf(nn.Module):
 
     def __init__(self, width, hidden, act, maximum):
         super().__init__()
-        self.f1, self.act = nn.Conv2d(width, hidden, 1, bias=False), act
-        self.f2, self.maximum = nn.Conv2d(hidden, width, 1, bias=False), maximum
+        self.f1 = nn.Conv2d(width, hidden, 1, bias=False)
+        self.act = act
+        self.f2 = nn.Conv2d(hidden, width, 1, bias=False)
+        self.maximum = maximum
 
     def forward(self, x):
         pools = F.adaptive_avg_pool2d(x, 1), self.maximum(x)
@@ -35,11 +37,10 @@ class ChannelHalf(nn.Module):
 class SpatialHalf(nn.Module):
     def __init__(self, size=7, bias=False, max_first=False, use_amax=False, norm=None):
         super().__init__()
-        self.conv, self.norm = (
-            nn.Conv2d(2, 1, size, padding=size // 2, bias=bias),
-            norm or nn.Identity(),
-        )
-        self.max_first, self.use_amax = max_first, use_amax
+        self.conv = nn.Conv2d(2, 1, size, padding=size // 2, bias=bias)
+        self.norm = norm or nn.Identity()
+        self.max_first = max_first
+        self.use_amax = use_amax
 
     def forward(self, x):
         maximum = x.amax(1) if self.use_amax else torch.max(x, 1)[0]
@@ -67,8 +68,11 @@ class CrissCross(nn.Module):
     def __init__(self, width, rounds=1, masked=True, on_gpu=False):
         super().__init__()
         self.query_conv, self.key_conv = (nn.Conv2d(width, width // 8, 1) for _ in range(2))
-        self.value_conv, self.gamma = nn.Conv2d(width, width, 1), nn.Parameter(torch.zeros(1))
-        self.rounds, self.masked, self.on_gpu = rounds, masked, on_gpu
+        self.value_conv = nn.Conv2d(width, width, 1)
+        self.gamma = nn.Parameter(torch.zeros(1))
+        self.rounds = rounds
+        self.masked = masked
+        self.on_gpu = on_gpu
 
     def attend(self, x):
         n, _, h, w = x.shape
@@ -102,12 +106,11 @@ class Switchable(nn.Conv2d):
         super().__init__(inputs, outputs, 3, stride, 1)
         self.register_buffer("weight_gamma", torch.ones(outputs, 1, 1, 1))
         self.register_buffer("weight_beta", torch.zeros(outputs, 1, 1, 1))
-        self.weight_diff, self.rate = nn.Parameter(torch.zeros_like(self.weight)), rate
+        self.weight_diff = nn.Parameter(torch.zeros_like(self.weight))
+        self.rate = rate
         self.switch = nn.Conv2d(inputs, 1, 1, stride)
-        self.pre_context, self.post_context = (
-            nn.Conv2d(inputs, inputs, 1),
-            nn.Conv2d(outputs, outputs, 1),
-        )
+        self.pre_context = nn.Conv2d(inputs, inputs, 1)
+        self.post_context = nn.Conv2d(outputs, outputs, 1)
         self.bn, self.act = (
             (nn.BatchNorm2d(outputs), nn.SiLU()) if finish else (nn.Identity(), nn.Identity())
         )
@@ -129,7 +132,8 @@ class Switchable(nn.Conv2d):
 class Ghost(nn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
-        self.primary, self.cheap = Unit(inputs, outputs // 2), Unit(outputs // 2, outputs // 2)
+        self.primary = Unit(inputs, outputs // 2)
+        self.cheap = Unit(outputs // 2, outputs // 2)
         self.cheap.filter = nn.Conv2d(
             outputs // 2, outputs // 2, 5, 1, 2, groups=outputs // 2, bias=False
         )
@@ -142,7 +146,8 @@ class Ghost(nn.Module):
 class NormAttention(nn.Module):
     def __init__(self, width, detached=True):
         super().__init__()
-        self.bn2, self.detached = nn.BatchNorm2d(width), detached
+        self.bn2 = nn.BatchNorm2d(width)
+        self.detached = detached
 
     def forward(self, x):
         sizes = (self.bn2.weight.data if self.detached else self.bn2.weight).abs()
@@ -155,7 +160,9 @@ class Energy(nn.Module):
 
     def __init__(self, e_lambda=1e-4, lost=1):
         super().__init__()
-        self.squash, self.e_lambda, self.lost = nn.Sigmoid(), e_lambda, lost
+        self.squash = nn.Sigmoid()
+        self.e_lambda = e_lambda
+        self.lost = lost
 
     def forward(self, x):
         *_, rows, columns = x.size()
@@ -170,7 +177,8 @@ class Codebook(nn.Module):
     def __init__(self, width, codes=64, power=2):
         super().__init__()
         self.codewords = nn.Parameter(torch.randn(codes, width) * (codes * width) ** -0.5)
-        self.scale, self.power = nn.Parameter(-torch.rand(codes)), power
+        self.scale = nn.Parameter(-torch.rand(codes))
+        self.power = power
 
     def forward(self, x):
         pixels = x.flatten(2).mT.contiguous()[:, :, None]

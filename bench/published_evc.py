@@ -20,7 +20,8 @@ CPU = torch.device("cpu")
 
 
 def encoding_milliseconds(seconds):
-    published, x = Codebook(256), torch.randn(4, 256, 40, 40)
+    published = Codebook(256)
+    x = torch.randn(4, 256, 40, 40)
     work = Workload(published, [x], Setting(), is_model=False)
     runs = {
         "published": work.runner(published, False, "reference"),

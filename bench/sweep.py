@@ -38,7 +38,8 @@ POINTS = [
 
 
 def first_call_milliseconds():
-    model, x = agrikern.models.create("yolov5s").eval(), torch.rand(1, 3, 640, 640)
+    model = agrikern.models.create("yolov5s").eval()
+    x = torch.rand(1, 3, 640, 640)
     marks = [time.perf_counter()]
     frozen = agrikern.freeze(model)
     for _ in range(2):

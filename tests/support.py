@@ -40,7 +40,7 @@ def kernels_run():
     ran = []
     with record_choices() as choices:
         yield ran
-    ran.extend(choice.op for choice in choices if choice.side != "reference")
+    ran.extend(choice.op for choice in choices if choice.backend != "reference")
 
 
 def run_python(*arguments, timeout=1200, **environment):

@@ -75,7 +75,8 @@ def progress(items: Iterable[T], total: int | None, label: str) -> Iterator[T]:
 def with_progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
     """A bar on a terminal, and one line per new label in a log."""
     with _bar() as bar:
-        task, last = bar.add_task("", total=len(items)), None
+        task = bar.add_task("", total=len(items))
+        last = None
         for done, item in enumerate(items):
             bar.update(task, completed=done, description=printable(label(item)), refresh=True)
             if bar.disable and label(item) != last:

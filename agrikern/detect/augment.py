@@ -12,7 +12,9 @@ from agrikern.detect.dataset import Sample
 from agrikern.detect.labels import centered
 from agrikern.models.letterboxing import GREY, resized
 
-SCALE, SHIFT, FLIP = 0.5, 0.1, 0.5
+SCALE = 0.5
+SHIFT = 0.1
+FLIP = 0.5
 HSV_GAINS = (0.015, 0.7, 0.4)
 MIN_SIDE, MIN_VISIBLE, MAX_ASPECT = 2, 0.1, 100  # of a box that stays
 
@@ -42,14 +44,10 @@ def mosaic(
     Returns a [3, size, size] image, and [n, 5] of class and corners in its pixels.
     """
     middle = [int(rng.uniform(size / 2, 3 * size / 2)) for _ in "xy"]
-    scale, shifts = (
-        rng.uniform(1 - SCALE, 1 + SCALE),
-        [size * rng.uniform(0.5 - SHIFT, 0.5 + SHIFT) for _ in "xy"],
-    )
-    image, kept = (
-        torch.full((size, size, 3), GREY, dtype=torch.uint8).permute(2, 0, 1),
-        [boxes[0][:0]],
-    )
+    scale = rng.uniform(1 - SCALE, 1 + SCALE)
+    shifts = [size * rng.uniform(0.5 - SHIFT, 0.5 + SHIFT) for _ in "xy"]
+    image = torch.full((size, size, 3), GREY, dtype=torch.uint8).permute(2, 0, 1)
+    kept = [boxes[0][:0]]
     for index, (photo, own) in enumerate(zip(photos, boxes, strict=True)):
         height, width = photo.shape[1:]
         x0, x1, left, right = _span(
@@ -65,7 +63,8 @@ def mosaic(
         image[:, window[1] : window[3], window[0] : window[2]] = patch[
             :, window[1] - top : window[3] - top, window[0] - left : window[2] - left
         ]
-        across, down = (right - left) / (x1 - x0), (bottom - top) / (y1 - y0)
+        across = (right - left) / (x1 - x0)
+        down = (bottom - top) / (y1 - y0)
         gain, offset, low, high = torch.tensor(
             [
                 [width * across, height * down],
@@ -76,7 +75,8 @@ def mosaic(
         ).repeat(1, 2)
         whole = own[:, 1:] * gain + offset
         shown = whole.clamp(low, high)
-        sides, area = shown[:, 2:] - shown[:, :2], (whole[:, 2:] - whole[:, :2]).prod(1)
+        sides = shown[:, 2:] - shown[:, :2]
+        area = (whole[:, 2:] - whole[:, :2]).prod(1)
         stays = (sides.amin(1) > (sides.amax(1) / MAX_ASPECT).clamp(min=MIN_SIDE)) & (
             sides.prod(1) > MIN_VISIBLE * area
         )
@@ -110,7 +110,9 @@ class TrainingImages(data.Dataset[tuple[Tensor, Tensor]]):
     """
 
     def __init__(self, samples: Sequence[Sample], size: int, seed: int) -> None:
-        self.samples, self.size, self.seed = samples, size, seed
+        self.samples = samples
+        self.size = size
+        self.seed = seed
 
     def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """A uint8 [size, size, 3] image, and [n, 5] of class, centre and size as shares of it."""
@@ -122,7 +124,8 @@ class TrainingImages(data.Dataset[tuple[Tensor, Tensor]]):
         image = scale_hsv(image, *(1 + rng.uniform(-gain, gain) for gain in HSV_GAINS))
         boxes[:, 1:] = centered(boxes[:, 1:]) / self.size
         if rng.random() < FLIP:
-            image, boxes[:, 1] = image.flip(2), 1 - boxes[:, 1]
+            image = image.flip(2)
+            boxes[:, 1] = 1 - boxes[:, 1]
         return image.permute(1, 2, 0), boxes
 
 

@@ -20,8 +20,10 @@ def drawable(name: str, label: int) -> str:
 
 
 def annotate(photo: Tensor, found: Detections) -> Image.Image:
-    image, line = as_image(photo), max(round(max(photo.shape) / 1500), 1)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(8 + 3 * line)
+    image = as_image(photo)
+    line = max(round(max(photo.shape) / 1500), 1)
+    pen = ImageDraw.Draw(image)
+    font = ImageFont.load_default(8 + 3 * line)
     for *corners, confidence, label in reversed(found.rows.tolist()):
         hue = (0.55 + 0.618 * label) % 1  # by the golden ratio, so neighbouring classes differ
         colour = tuple(round(255 * x) for x in colorsys.hsv_to_rgb(hue, 0.7, 1))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from agrikern.detect import transport
+from agrikern.detect import simota
 from agrikern.detect.matching import Grids, Matches, corners, match, predicted_boxes
 from agrikern.ops import focal_loss
 from agrikern.ops.autograd import first_order
@@ -58,7 +58,9 @@ class FocalLoss(nn.Module):
             raise ValueError(
                 "loss_fcn must be a BCEWithLogitsLoss with no weight, and one pos_weight at most"
             )
-        self.gamma, self.alpha, self.reduction = gamma, alpha, loss_fcn.reduction
+        self.gamma = gamma
+        self.alpha = alpha
+        self.reduction = loss_fcn.reduction
         self.pos_weight = 1.0 if pos_weight is None else float(pos_weight)
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -75,7 +77,9 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Sequence[Tensor], *levels: Tensor) -> tuple[Tensor, ...]:
-        ctx.rows, ctx.shapes, ctx.dtype = rows, [level.shape for level in levels], levels[0].dtype
+        ctx.rows = rows
+        ctx.shapes = [level.shape for level in levels]
+        ctx.dtype = levels[0].dtype
         objectness = (widened(level[..., 4].flatten()).contiguous() for level in levels)
         return _matched_logits(levels, rows), *objectness
 
@@ -104,10 +108,8 @@ class ComputeLoss:
         self, model: Any, autobalance: bool = False, box_loss: str | BoxLoss | None = None
     ) -> None:
         # The hosts set `hyp` and `gr` on the DDP wrapper, where there is one.
-        outer, parallel = (
-            model,
-            isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel),
-        )
+        outer = model
+        parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
         model = model.module if parallel else model
         self.hyp = DEFAULTS | getattr(model, "hyp", {}) | getattr(outer, "hyp", {})
         self.gr = getattr(outer, "gr", 1.0)  # the IoU's share in the objectness target
@@ -208,10 +210,8 @@ class ComputeLoss:
     ) -> Tensor:
         logits, *objectness = _Read.apply(matches.row.split(list(matches.counts)), *predictions)
         with without_autocast(logits):
-            matched, sizes = (
-                targets.index_select(0, matches.target),
-                grids.sizes.index_select(0, matches.level),
-            )
+            matched = targets.index_select(0, matches.target)
+            sizes = grids.sizes.index_select(0, matches.level)
             truths = corners(matched[:, 2:4] * sizes - matches.cell, matched[:, 4:6] * sizes)
             misses = self._box_losses(predicted_boxes(logits, matches, anchors), truths)
             shares = _shares(matches, misses)
@@ -274,7 +274,7 @@ class ComputeLossOTA(ComputeLoss):
             boxes = predicted_boxes(logits, matches, anchors) + matches.cell.repeat(1, 2)
             boxes /= grids.sizes[matches.level].repeat(1, 2)
             truths = corners(targets[:, 2:4], targets[:, 4:6])
-            matches = transport.assign(matches, boxes, logits, targets, truths)
+            matches = simota.assign(matches, boxes, logits, targets, truths)
         terms = self._terms(predictions, targets, anchors, grids, matches)
         total = terms.sum(0, keepdim=True)
         return total * len(predictions[0]), torch.cat((terms, total)).detach()

@@ -64,10 +64,12 @@ def match(
     wanted = torch.cat((near.new_ones((len(near), 1, len(targets))), near), 1)
     pairs = wanted[:, :, None] & fits[:, None]
     if compact:
-        index, counts = pairs.nonzero().unbind(1), pairs.sum((1, 2, 3)).tolist()
+        index = pairs.nonzero().unbind(1)
+        counts = pairs.sum((1, 2, 3)).tolist()
     else:
         ranges = [torch.arange(n, device=targets.device) for n in pairs.shape]
-        index, counts = torch.cartesian_prod(*ranges).unbind(1), [pairs[0].numel()] * len(pairs)
+        index = torch.cartesian_prod(*ranges).unbind(1)
+        counts = [pairs[0].numel()] * len(pairs)
     level, shift, anchor, target = index
     size = grids.sizes.index_select(0, level)
     center = centers.flatten(0, 1).index_select(0, level * len(targets) + target)

@@ -71,8 +71,10 @@ def score(found: Sequence[Tensor], truths: Sequence[Tensor], names: Sequence[str
         print_function=lambda *_: None,
     )
     options = evaluator.params
-    options.recThrs, options.maxDets = RECALLS, [max(1, *map(len, found))]
-    options.areaRng, options.areaRngLbl = [[0, 1e12]], ["all"]
+    options.recThrs = RECALLS
+    options.maxDets = [max(1, *map(len, found))]
+    options.areaRng = [[0, 1e12]]
+    options.areaRngLbl = ["all"]
     evaluator.evaluate()
     evaluator.accumulate()
     # [IoU, recall, class]: the precision, and the confidence at which that recall is reached.

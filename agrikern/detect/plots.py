@@ -44,7 +44,8 @@ def plot_curves(history: Sequence[Mapping[str, float]], path: Path) -> None:
 
 def plot_precision_recall(scores: Scores, names: Sequence[str], path: Path) -> None:
     figure = Figure(figsize=(8, 5), layout="constrained")
-    axes, recalls = figure.subplots(), np.linspace(0, 1, len(scores.mean.curve))
+    axes = figure.subplots()
+    recalls = np.linspace(0, 1, len(scores.mean.curve))
     lines = axes.plot(recalls, scores.mean.curve, color="black", linewidth=2.5)
     labels = [f"all {scores.mean.ap50:.3f}"]
     for score in scores.classes if len(scores.classes) > 1 else ():

@@ -16,9 +16,14 @@ from agrikern.models import Detector
 from agrikern.parity.case import NORMS
 
 NOMINAL_BATCH = 64
-MOMENTUM, WARM_MOMENTUM, WARM_BIAS_RATE = 0.937, 0.8, 0.1
-WEIGHT_DECAY, FINAL_RATE, MAX_GRADIENT = 5e-4, 0.01, 10.0
-WARM_EPOCHS, MIN_WARM_BATCHES = 3, 100
+MOMENTUM = 0.937
+WARM_MOMENTUM = 0.8
+WARM_BIAS_RATE = 0.1
+WEIGHT_DECAY = 5e-4
+FINAL_RATE = 0.01
+MAX_GRADIENT = 10.0
+WARM_EPOCHS = 3
+MIN_WARM_BATCHES = 100
 SCHEDULES = ("linear", "cosine")
 
 
@@ -61,7 +66,8 @@ def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_loss(model: Any, settings: Settings) -> ComputeLoss:
     """A model with YOLOv7's head gets YOLOv7's loss and gains."""
-    is_v7, levels = isinstance(model.model[-1], IDetect), 3 / len(model.stride)
+    is_v7 = isinstance(model.model[-1], IDetect)
+    levels = 3 / len(model.stride)
     loss = (ComputeLossOTA if is_v7 else ComputeLoss)(model, box_loss=settings.box_loss)
     loss.hyp |= {
         "box": 0.05 * levels,
@@ -76,7 +82,8 @@ class Schedule:
     """Nesterov SGD over every trainable parameter, with its rates at each batch of a run."""
 
     def __init__(self, model: nn.Module, settings: Settings, batches_per_epoch: int) -> None:
-        self.settings, self.batches = settings, batches_per_epoch
+        self.settings = settings
+        self.batches = batches_per_epoch
         groups: dict[str, list[Tensor]] = {"bias": [], "decayed": [], "other": []}
         for owner in model.modules():
             for name, parameter in owner.named_parameters(recurse=False):
@@ -124,7 +131,8 @@ class ModelEMA:
     """An exponential moving average of all floating-point state. It is what is scored and saved."""
 
     def __init__(self, model: Detector) -> None:
-        self.model, self.updates = copy.deepcopy(model).eval().requires_grad_(False), 0
+        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        self.updates = 0
 
     @torch.no_grad()
     def update(self, model: Detector) -> None:

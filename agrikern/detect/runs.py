@@ -12,7 +12,8 @@ from pathlib import Path
 
 from agrikern.models.storage import saved_at, write_atomically
 
-LAST, BEST = "last.safetensors", "best.safetensors"
+LAST = "last.safetensors"
+BEST = "best.safetensors"
 
 
 def _named(folder: Path) -> Path:

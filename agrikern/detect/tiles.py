@@ -64,7 +64,9 @@ def merge(tiles: Sequence[Tile], found: Sequence[Tensor]) -> Tensor:
             joined = groups[first] | groups[second]
             groups.update(dict.fromkeys(joined.items(), joined))
 
-    outer, rows, objects = (*tiles[0][:2], *tiles[-1][2:]), [boxes.tolist() for boxes in found], []
+    outer = (*tiles[0][:2], *tiles[-1][2:])
+    rows = [boxes.tolist() for boxes in found]
+    objects = []
     for group in {id(group): group for group in groups.values()}.values():
         parts = [rows[tile][row] for tile, row in group.items()]
         whole = [

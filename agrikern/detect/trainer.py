@@ -48,10 +48,8 @@ class Context:
 
 def _cache_bytes(ranks: Ranks) -> int:
     """A quarter of the memory, or of a container's limit, shared between the ranks here."""
-    free, limit = (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        Path("/sys/fs/cgroup/memory.max"),
-    )
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         free = min(free, int(text))
     return free // 4 // ranks.on_this_machine
@@ -61,7 +59,10 @@ class _Batches:
     """This rank's share of each batch of the current epoch. Every rank gets as many images."""
 
     def __init__(self, count: int, settings: Settings, ranks: Ranks) -> None:
-        self.count, self.settings, self.ranks, self.epoch = count, settings, ranks, 0
+        self.count = count
+        self.settings = settings
+        self.ranks = ranks
+        self.epoch = 0
 
     def __len__(self) -> int:
         return math.ceil(self.count / self.settings.batch_size)
@@ -82,14 +83,17 @@ class Trainer:
         self, settings: Settings, context: Context, resumed: storage.Stored | None = None
     ) -> None:
         """Checks all the data before it returns."""
-        self.settings, self.context, ranks = settings, context, context.ranks
+        self.settings = settings
+        self.context = context
+        ranks = context.ranks
         if settings.batch_size % ranks.count:
             raise ValueError(
                 f"the batch size must be a multiple of the {ranks.count} ranks, got "
                 f"{settings.batch_size}"
             )
         dataset = Dataset.read(Path(settings.data))
-        self.names, self.history = dataset.names, list[dict[str, float]]()
+        self.names = dataset.names
+        self.history = list[dict[str, float]]()
         if resumed and list(resumed.model.names.values()) != self.names:
             raise DataError(f"{dataset.file}: its classes have changed since the run began")
         model, restored_norms = (
@@ -106,10 +110,8 @@ class Trainer:
                 "--tile`"
             )
 
-        on_gpu, self.batches = (
-            ranks.device.type == "cuda",
-            _Batches(len(train.samples), settings, ranks),
-        )
+        on_gpu = ranks.device.type == "cuda"
+        self.batches = _Batches(len(train.samples), settings, ranks)
         cores = len(os.sched_getaffinity(0)) // ranks.on_this_machine
         workers = (
             context.workers
@@ -130,10 +132,8 @@ class Trainer:
             calibrate(self.model, restored_norms, as_input(images, ranks.device))
         self.amp = on_gpu if settings.amp is None else settings.amp
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=self.amp and on_gpu)
-        self.schedule, self.average = (
-            Schedule(self.model, settings, len(self.batches)),
-            ModelEMA(self.model),
-        )
+        self.schedule = Schedule(self.model, settings, len(self.batches))
+        self.average = ModelEMA(self.model)
         if resumed:
             self._restore(resumed)
         self.loss = make_loss(self.model, settings)
@@ -173,14 +173,19 @@ class Trainer:
                 self.schedule.optimizer.state[parameter]["momentum_buffer"] = momentum.to(
                     parameter.device, copy=True
                 )
-        self.history, self.average.updates = stored.training["history"], stored.training["updates"]
+        self.history = stored.training["history"]
+        self.average.updates = stored.training["updates"]
         if stored.training["scaler"]:
             self.scaler.load_state_dict(stored.training["scaler"])
 
     def _train_epoch(self, epoch: int) -> Tensor:
         """Returns the mean of the three loss terms. The last batch always ends a step."""
-        ranks, optimizer, count = self.context.ranks, self.schedule.optimizer, len(self.batches)
-        totals, waiting, self.batches.epoch = torch.zeros(3, device=ranks.device), 0, epoch
+        ranks = self.context.ranks
+        optimizer = self.schedule.optimizer
+        count = len(self.batches)
+        totals = torch.zeros(3, device=ranks.device)
+        waiting = 0
+        self.batches.epoch = epoch
         torch.manual_seed(hash((self.settings.seed, epoch, ranks.index)))  # for dropped paths
         self.network.train()
         batches = self.context.progress(

@@ -45,7 +45,8 @@ class SAC(Layer):
         self.stride, self.padding, self.dilation, self.groups = Geometry.of(
             stride, padding, dilation, groups
         )
-        self.weight, self.bias = conv.weight, conv.requires_grad_(False).bias
+        self.weight = conv.weight
+        self.bias = conv.requires_grad_(False).bias
         self.weight.requires_grad_()
         self.weight_diff = nn.Parameter(torch.zeros_like(conv.weight))
         self.register_buffer("weight_gamma", torch.ones(out_channels, 1, 1, 1))
@@ -88,10 +89,8 @@ class SAC(Layer):
         weight = state_dict.get(f"{prefix}weight")
         if weight is not None and f"{prefix}weight_gamma" not in state_dict:
             var, mean = torch.var_mean(weight.float(), (1, 2, 3), keepdim=True)
-            state_dict[f"{prefix}weight_gamma"], state_dict[f"{prefix}weight_beta"] = (
-                (var + 1e-5).sqrt(),
-                mean,
-            )
+            state_dict[f"{prefix}weight_gamma"] = (var + 1e-5).sqrt()
+            state_dict[f"{prefix}weight_beta"] = mean
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -12,8 +12,8 @@ from agrikern.layers.conv import Conv
 from agrikern.layers.stock import is_centred, is_stock
 from agrikern.ops import ChannelGate, SpatialGate, cbam, criss_cross_attention
 from agrikern.ops.criss_cross import reference
-from agrikern.ops.energy.reference import simam
-from agrikern.ops.norm_gate.reference import shares
+from agrikern.ops.nam_gate.reference import shares
+from agrikern.ops.simam_gate.reference import simam
 
 
 def _reduced(block: str, channels: int, reduction: int) -> int:
@@ -204,12 +204,16 @@ class CrissCrossAttention(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         for _ in range(self.recurrence):
-            q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)
+            q = self.query_conv(x)
+            k = self.key_conv(x)
+            v = self.value_conv(x)
             x = reference.criss_cross_attention(q, k, v, self.gamma, x)
         return x
 
     def _with_ops(self, x: Tensor) -> Tensor:
         for _ in range(self.recurrence):
-            q, k, v = self.query_conv(x), self.key_conv(x), self.value_conv(x)
+            q = self.query_conv(x)
+            k = self.key_conv(x)
+            v = self.value_conv(x)
             x = criss_cross_attention(q, k, v, self.gamma, residual=x)
         return x

@@ -40,7 +40,9 @@ class MHSA(Layer):
                 f"MHSA needs a width and height of 1 to 4096, got {width} and {height}"
             )
         self.query, self.key, self.value = (nn.Conv2d(channels, channels, 1) for _ in range(3))
-        self.heads, self.position, self.scale = heads, position, 1.0
+        self.heads = heads
+        self.position = position
+        self.scale = 1.0
         if position == "relative":
             depth = channels // heads
             self.scale = depth**-0.5
@@ -53,7 +55,9 @@ class MHSA(Layer):
         return Relative(self.rel_height, self.rel_width) if self.position == "relative" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.query(x), self.key(x), self.value(x)
+        q = self.query(x)
+        k = self.key(x)
+        v = self.value(x)
         return like_layout(self_attention(q, k, v, self.heads, self.scale, self._tables()), v)
 
 

@@ -53,7 +53,8 @@ class _Junction(Layer):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.up, self.join = nn.Upsample(scale_factor=2), layers.BiFPN_Concat3()
+        self.up = nn.Upsample(scale_factor=2)
+        self.join = layers.BiFPN_Concat3()
         self.conv = layers.Conv(3 * channels, channels)
 
     def forward(self, maps: list[Tensor]) -> Tensor:

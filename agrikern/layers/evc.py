@@ -75,7 +75,8 @@ class LightMLP(Layer):
             {"dconv": DWConv(channels, channels), "pconv": Conv(channels, channels)}
         )
         self.linear = nn.Linear(channels, channels).requires_grad_(False)
-        self.norm1, self.norm2 = nn.GroupNorm(1, channels), nn.GroupNorm(1, channels)
+        self.norm1 = nn.GroupNorm(1, channels)
+        self.norm2 = nn.GroupNorm(1, channels)
         widen: Any = nn.Conv2d(channels, 4 * channels, 1)
         narrow: Any = nn.Conv2d(4 * channels, channels, 1)
         for conv in (widen, narrow):
@@ -108,12 +109,11 @@ class EVCBlock(Layer):
                 f"EVCBlock keeps its channels and needs 4, got {channels} and {out_channels}"
             )
         self.conv1 = nn.Conv2d(channels, channels, 7, padding=3, bias=False)
-        self.bn1, self.act1, self.maxpool = (
-            nn.BatchNorm2d(channels),
-            nn.ReLU(),
-            nn.MaxPool2d(3, 1, 1),
-        )
-        self.lvc, self.l_MLP = VisualCenter(channels), LightMLP(channels)
+        self.bn1 = nn.BatchNorm2d(channels)
+        self.act1 = nn.ReLU()
+        self.maxpool = nn.MaxPool2d(3, 1, 1)
+        self.lvc = VisualCenter(channels)
+        self.l_MLP = LightMLP(channels)
         self.cnv1 = nn.Conv2d(2 * channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:

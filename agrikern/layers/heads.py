@@ -41,12 +41,10 @@ class Detect(Layer):
                 f"anchors must have one list for each of the {len(in_channels)} inputs, all of the "
                 f"same even length, got {anchors}"
             )
-        self.nc, self.no, self.nl, self.na = (
-            num_classes,
-            num_classes + 5,
-            len(anchors),
-            min(lengths) // 2,
-        )
+        self.nc = num_classes
+        self.no = num_classes + 5
+        self.nl = len(anchors)
+        self.na = min(lengths) // 2
         self.register_buffer(
             "anchors", torch.tensor(anchors, dtype=torch.float32).view(self.nl, -1, 2)
         )

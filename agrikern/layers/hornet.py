@@ -26,7 +26,8 @@ class GnConv(Layer):
                 f"gnconv of order {order} needs channels divisible by {2 ** (order - 1)}, "
                 f"got {channels}"
             )
-        self.widths, self.scale = [channels >> i for i in reversed(range(order))], scale
+        self.widths = [channels >> i for i in reversed(range(order))]
+        self.scale = scale
         gates = sum(self.widths)
         self.proj_in = nn.Conv2d(channels, 2 * channels, 1)
         self.dwconv = nn.Conv2d(gates, gates, 7, padding=3, groups=gates)
@@ -75,10 +76,8 @@ class HorBlock(Layer):
         self.norm1 = nn.LayerNorm(channels, eps=1e-6)
         self.gnconv = GnConv(channels, order)
         self.norm2 = nn.LayerNorm(channels, eps=1e-6)
-        self.pwconv1, self.pwconv2 = (
-            nn.Linear(channels, 4 * channels),
-            nn.Linear(4 * channels, channels),
-        )
+        self.pwconv1 = nn.Linear(channels, 4 * channels)
+        self.pwconv2 = nn.Linear(4 * channels, channels)
         self.gamma1, self.gamma2 = (
             nn.Parameter(torch.full((channels,), layer_scale)) if layer_scale > 0 else None
             for _ in range(2)

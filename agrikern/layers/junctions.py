@@ -28,7 +28,8 @@ class _Weighted(Layer):
     def __init__(self, normalization: str) -> None:
         super().__init__()
         self.w = nn.Parameter(torch.ones(self.inputs))
-        self.normalization, self.epsilon = check_normalization(normalization), 1e-4
+        self.normalization = check_normalization(normalization)
+        self.epsilon = 1e-4
 
     def _scaled(self, maps: list[Tensor]) -> list[Tensor]:
         if len(maps) != self.inputs:

@@ -57,7 +57,8 @@ class SimSPPF(SPPF):
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 5) -> None:
         super().__init__(in_channels, out_channels, kernel_size)
-        self.cv1.act, self.cv2.act = nn.ReLU(), nn.ReLU()
+        self.cv1.act = nn.ReLU()
+        self.cv2.act = nn.ReLU()
 
 
 class SPPCSPC(Layer):

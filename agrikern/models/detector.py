@@ -40,7 +40,8 @@ class Detector(Layer):
         except ValueError as error:
             raise ModelError(f"{origin}: {error}") from None
         self.yaml = copy.deepcopy(config)
-        self.nc, self.in_channels = description.num_classes, description.in_channels
+        self.nc = description.num_classes
+        self.in_channels = description.in_channels
         self.names = {i: str(i) for i in range(self.nc)}
         self.image_size = 640  # that it was trained at
         self.model: Any = nn.Sequential()
@@ -59,7 +60,8 @@ class Detector(Layer):
                 raise ModelError(f"{origin}, row {index}: {reason}") from None
         for module in self.modules():
             if type(module) is nn.BatchNorm2d:
-                module.eps, module.momentum = 1e-3, 0.03
+                module.eps = 1e-3
+                module.momentum = 0.03
         try:
             apply_overrides(self, config.get("overrides", {}))
         except ValueError as error:
@@ -69,14 +71,16 @@ class Detector(Layer):
         self, description: Description, row: Row, outputs: dict[int, Any], budget: Budget
     ) -> Any:
         make = maker_of(row.module)
-        index, rows = len(self.model), [row.route] if isinstance(row.route, int) else row.route
+        index = len(self.model)
+        rows = [row.route] if isinstance(row.route, int) else row.route
         maps = [outputs[i] for i in rows]
         inputs = Inputs([x.shape[1] for x in maps], [PROBE_SIZE / x.shape[2] for x in maps])
         with budget:
             layer: Any = make(description, row, inputs)
         if description.activation:
             _set_default_activation(layer, description.activation, row.arguments)
-        layer.i, layer.f = index, row.sources
+        layer.i = index
+        layer.f = row.sources
         self.model.append(layer)
         self.input_strides.append(inputs.strides[0])
         written = row.sources if isinstance(row.sources, list) else [row.sources]

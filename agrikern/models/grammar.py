@@ -58,7 +58,8 @@ def read_yaml(path: Path, loader: Any = yaml.SafeLoader) -> Any:
 
 def _check_size(config: Any) -> None:
     """Aliases can make a short file vast, or a part of itself."""
-    waiting, count = [(config, 0)], 0
+    waiting = [(config, 0)]
+    count = 0
     while waiting:
         value, depth = waiting.pop()
         if isinstance(value, dict | list | tuple):

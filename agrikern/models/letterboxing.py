@@ -79,6 +79,7 @@ def letterbox(photo: Tensor, size: int = 640, stride: int | None = 32) -> tuple[
     scaled = fitted((height, width), size)
     image = resized(photo, scaled, antialias=False)
     pad_y, pad_x = (size - side if stride is None else -side % stride for side in scaled)
-    left, top = pad_x // 2, pad_y // 2
+    left = pad_x // 2
+    top = pad_y // 2
     image = F.pad(image, (left, pad_x - left, top, pad_y - top), value=GREY)
     return image.contiguous().float().div_(255), Placement(scale, left, top, width, height)

@@ -17,7 +17,8 @@ ROUNDING = 0.01  # how far a quantised or approximate sigmoid may pass 0 and 1
 
 def box_iou(a: Tensor, b: Tensor) -> Tensor:
     """[n, m] for corner boxes [n, 4] and [m, 4]."""
-    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = a.T[:, :, None], b.T.contiguous()
+    (ax1, ay1, ax2, ay2) = a.T[:, :, None]
+    (bx1, by1, bx2, by2) = b.T.contiguous()
     width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp_(min=0)
     overlap = width * (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp_(min=0)
     return overlap / ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - overlap)
@@ -140,10 +141,13 @@ def non_max_suppression(
             label = label[row]
         if classes is not None:
             wanted = torch.isin(label, label.new_tensor(list(classes)))
-            row, label = row[wanted], label[wanted]
+            row = row[wanted]
+            label = label[wanted]
         score, order = scores[row, label].sort(descending=True, stable=True)
-        score, order = score[:MAX_CANDIDATES], order[:MAX_CANDIDATES]
-        center, half = image[row[order], :2], image[row[order], 2:4] / 2
+        score = score[:MAX_CANDIDATES]
+        order = order[:MAX_CANDIDATES]
+        center = image[row[order], :2]
+        half = image[row[order], 2:4] / 2
         found = torch.cat((center - half, center + half, score[:, None], label[order, None]), 1)
         results.append(_suppress(found, iou, agnostic, max_detections))
     return [found.to(given.device, non_blocking=True) for found in results]

@@ -17,15 +17,15 @@ from agrikern.ops.depthwise import depthwise_bn_act
 from agrikern.ops.depthwise.gated import gated_depthwise
 from agrikern.ops.eca import efficient_channel_attention
 from agrikern.ops.encoding import soft_encoding
-from agrikern.ops.energy import simam
 from agrikern.ops.focal import focal_loss
 from agrikern.ops.gates import cbam
 from agrikern.ops.gates.arguments import ChannelGate, SpatialGate
 from agrikern.ops.max_pool import max_pool_2x2
+from agrikern.ops.nam_gate import nam
 from agrikern.ops.norm import Norm
 from agrikern.ops.norm_act import batch_norm_act
-from agrikern.ops.norm_gate import nam
 from agrikern.ops.pyramid import pyramid_pool
+from agrikern.ops.simam_gate import simam
 
 __all__ = [
     "Activation",

@@ -38,11 +38,13 @@ def self_attention(
     depth = channels // heads
     # [B, heads, H, W, depth], so that each concatenation writes the order that attention reads.
     q, k, v = (x.unflatten(1, (heads, depth)).permute(0, 1, 3, 4, 2) for x in (q, k, v))
-    queries, keys = [q], [k]
+    queries = [q]
+    keys = [k]
     if isinstance(position, Relative):
         for axis, table in enumerate(position):
             index = torch.arange(q.shape[2 + axis], device=q.device)
-            offsets, reach = index - index[:, None], table.shape[0] // 2
+            offsets = index - index[:, None]
+            reach = table.shape[0] // 2
             near = F.embedding(offsets.clamp(-reach, reach) + reach, table).to(q.dtype)
             queries.append(torch.einsum(f"bhyxd,{'yx'[axis]}jd->bhyxj", q, near))
             one_hot = (offsets == 0).to(q.dtype)
@@ -55,7 +57,8 @@ def self_attention(
     if position is not None:  # the fused kernels want a depth that is a multiple of 8
         used = sum([part.shape[4] for part in queries])
         padding = [q.new_zeros((batch, heads, height, width, (used + 7) // 8 * 8 - used))]
-        q, k = torch.cat(queries + padding, 4), torch.cat(keys + padding, 4)
+        q = torch.cat(queries + padding, 4)
+        k = torch.cat(keys + padding, 4)
     q, k, v = (x.flatten(2, 3).contiguous() for x in (q, k, v))
     out = dot_product_attention(q, k, v, scale)
     return (

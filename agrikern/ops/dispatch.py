@@ -16,10 +16,10 @@ from agrikern.runtime import native
 from agrikern.runtime.backend import (
     KERNEL_DTYPES,
     KernelError,
+    backend_for,
     current_backend,
     report_failure,
-    setting,
-    side_for,
+    set_within,
 )
 from agrikern.runtime.triton_launch import is_ampere_or_newer
 
@@ -31,12 +31,12 @@ class Choice(NamedTuple):
     """What ran for one call of an op."""
 
     op: str
-    side: str  # "cpu", "gpu" or "reference"
+    backend: str  # "cpu", "gpu" or "reference"
     reason: str = ""  # why it was the reference
     block: Callable[[], nn.Module | None] | None = None  # a weak reference to the module it ran for
 
     def __str__(self) -> str:
-        return f"{self.op}: {self.side}" + (f" ({self.reason})" if self.reason else "")
+        return f"{self.op}: {self.backend}" + (f" ({self.reason})" if self.reason else "")
 
 
 _choices: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
@@ -45,7 +45,7 @@ _choices: ContextVar[list[Choice] | None] = ContextVar("choices", default=None)
 def record_choices() -> AbstractContextManager[list[Choice]]:
     """Lists every op call of this thread within a `with` block."""
     choices: list[Choice] = []
-    return setting(_choices, choices)  # type: ignore[arg-type]
+    return set_within(_choices, choices)  # type: ignore[arg-type]
 
 
 current_log = _choices.get  # the list of the innermost `record_choices`, or None
@@ -63,14 +63,14 @@ class Op:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._sides: dict[str, ModuleType] = {}
+        self._launchers: dict[str, ModuleType] = {}
         OPS[name] = self
 
-    def side(self, name: str) -> ModuleType:
+    def launcher(self, name: str) -> ModuleType:
         """Its cpu.py or gpu.py."""
-        if name not in self._sides:
-            self._sides[name] = importlib.import_module(f"agrikern.ops.{self.name}.{name}")
-        return self._sides[name]
+        if name not in self._launchers:
+            self._launchers[name] = importlib.import_module(f"agrikern.ops.{self.name}.{name}")
+        return self._launchers[name]
 
     @property
     def cases(self) -> list[Case]:
@@ -82,21 +82,21 @@ class Op:
 
         `unless` is a reason for PyTorch that holds on every device.
         """
-        side = side_for(x)
-        reason = unless or self._refusal(side, x, details)
+        backend = backend_for(x)
+        reason = unless or self._refusal(backend, x, details)
         if (choices := _choices.get()) is not None and current_backend() != "reference":
-            choices.append(Choice(self.name, "reference" if reason else side, reason or ""))
-        return None if reason else self.side(side)
+            choices.append(Choice(self.name, "reference" if reason else backend, reason or ""))
+        return None if reason else self.launcher(backend)
 
-    def _refusal(self, side: str, x: Tensor, details: tuple[object, ...]) -> str | None:
-        if side == "reference":
+    def _refusal(self, backend: str, x: Tensor, details: tuple[object, ...]) -> str | None:
+        if backend == "reference":
             return f"the backend has no kernels for {x.device.type} tensors"
-        if x.dtype not in KERNEL_DTYPES[side]:
-            return f"no {side.upper()} kernel for {x.dtype}"
+        if x.dtype not in KERNEL_DTYPES[backend]:
+            return f"no {backend.upper()} kernel for {x.dtype}"
         if x.numel() == 0:
             return "empty input"
         try:
-            if side == "cpu":
+            if backend == "cpu":
                 native.library()
             elif x.dtype is torch.bfloat16 and not is_ampere_or_newer(x.device):
                 return "bfloat16 needs compute capability 8.0"
@@ -105,5 +105,5 @@ class Op:
         except KernelError as error:
             report_failure(str(error))
             return str(error)
-        refusal = getattr(self.side(side), "refusal", None)
+        refusal = getattr(self.launcher(backend), "refusal", None)
         return refusal(x, *details) if refusal else None

@@ -63,7 +63,8 @@ def like_layout(y: Tensor, x: Tensor) -> Tensor:
 
 def _transpose(x: Tensor) -> Tensor:
     """A copy in the other layout. PyTorch's strided copy is scalar on the CPU."""
-    size, dtype = x.numel(), x.dtype
+    size = x.numel()
+    dtype = x.dtype
     if x.is_contiguous():
         out = new_map(x)
         native.call("planes_to_map", native.dense(x, size, dtype), native.view(out, dtype))

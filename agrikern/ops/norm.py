@@ -46,7 +46,8 @@ class Norm(NamedTuple):
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {size}"
             )
-        shape, dtypes = (size[1],), companion_dtypes(dtype)
+        shape = (size[1],)
+        dtypes = companion_dtypes(dtype)
         for name, tensor in zip(self._fields, self.tensors, strict=False):
             if tensor is not None:
                 check_tensor(f"norm.{name}", tensor, shape, device, dtypes)
@@ -56,7 +57,9 @@ class Norm(NamedTuple):
     @property
     def is_tracked_by_kernels(self) -> bool:
         """Whether its state is a training module's usual one. Any other is left to `track`."""
-        mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        mean = self.running_mean
+        var = self.running_var
+        batches = self.num_batches_tracked
         if not self.training or mean is None or var is None or batches is None:
             return False
         return (

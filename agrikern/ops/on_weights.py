@@ -22,7 +22,7 @@ class OnWeights(Operation):
             return None
         with record_choices() as choices:
             kernels = OPS[self.name].kernels(first.new_empty(1, dtype=dtype))
-        return kernels if choices and choices[-1].side == "gpu" else None
+        return kernels if choices and choices[-1].backend == "gpu" else None
 
     def run(self) -> Any:
         return (self.plan() or self.reference)(*self.operands())

@@ -1,6 +1,6 @@
 """Keeps one map per layer for backward, where PyTorch keeps three.
 
-A layer's output is act(norm(z)), and its own backward keeps z anyway. So the layer offers a recipe,
+A layer's output is act(norm(z)), and its own backward keeps z anyway. So the layer gives a recipe,
 and a reader that would save the output saves the recipe's tensors instead. That costs one more pass
 in backward.
 """

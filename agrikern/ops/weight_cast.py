@@ -40,7 +40,7 @@ def is_ready(weight: Tensor, strides: Strides) -> bool:
 def has_kernel(weight: Tensor) -> bool:
     """Not for CPU tensors, even where the GPU's Triton kernels are interpreted on them."""
     dtypes = {weight.dtype, matmul_dtypes(weight)[0]}
-    if weight.is_cpu or dispatch.side_for(weight) != "gpu":
+    if weight.is_cpu or dispatch.backend_for(weight) != "gpu":
         return False
     if not dtypes.issubset(dispatch.GPU_DTYPES):
         return False
@@ -124,7 +124,7 @@ def is_cast(node: Any) -> bool:
 
 def _cast_and_scale(self: Any, x: Tensor) -> list[Tensor]:
     weights = list(self.parameters())
-    if needs_reference(x) or dispatch.side_for(x) != "gpu":
+    if needs_reference(x) or dispatch.backend_for(x) != "gpu":
         return [weight.to(x.dtype) * x for weight in weights]
     strides = [read_strides(weight.shape, weight is self.depthwise) for weight in weights]
     return [copy * x for copy in WeightCast(weights, strides)(*weights)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from agrikern.parity import rule
 from agrikern.parity.case import Case
-from agrikern.runtime.backend import KernelError, setting, strict, use_backend
+from agrikern.runtime.backend import KernelError, set_within, strict, use_backend
 from agrikern.runtime.threads import in_fresh_thread
 
 
@@ -49,7 +49,7 @@ def _find_fault(op: Checkable, device: torch.device, dtype: torch.dtype) -> str 
     """Draws nothing from the global generator, which the user's other threads may be using."""
     try:
         with (
-            setting(_checking, True),
+            set_within(_checking, True),
             use_backend("gpu"),
             strict(),
             # The caller may be autograd's one worker for this GPU, which is waiting for this check.

@@ -20,7 +20,7 @@ from agrikern.program.guard import is_scalar
 from agrikern.program.ir import Refusal
 from agrikern.program.plan import plans_in_use
 from agrikern.runtime import cuda_graphs
-from agrikern.runtime.backend import is_plain, setting
+from agrikern.runtime.backend import is_plain, set_within
 from agrikern.runtime.internals import direct_apply
 
 # Takes the inputs and the weights, and gives lists, tuples or dicts of tensors.
@@ -148,7 +148,7 @@ class Recording:
             torch.inference_mode(False),
             torch.set_grad_enabled(has_gradients),
             uncached,
-            setting(plans_in_use, self._plans),
+            set_within(plans_in_use, self._plans),
         ):
             statics = [
                 x.detach().clone().requires_grad_(has_gradients and x.requires_grad) for x in inputs

@@ -16,7 +16,7 @@ from agrikern.program.ir import Refusal
 from agrikern.program.plan import plans_in_use
 from agrikern.program.recording import Function, Memory, Recording
 from agrikern.runtime import cuda_graphs, internals
-from agrikern.runtime.backend import current_backend, report_failure, setting
+from agrikern.runtime.backend import current_backend, report_failure, set_within
 
 RECORDED_AT = 3  # the call with one signature
 MAX_RECORDINGS = 8  # signatures. Each keeps its inputs and outputs, and they share the rest.
@@ -31,7 +31,7 @@ _enabled = ContextVar("replay", default=os.environ.get("AGRIKERN_REPLAY") != "0"
 
 def use_replay(enabled: bool) -> AbstractContextManager[bool]:
     """Turns the replay of CUDA graphs on or off for this thread, within a `with` block."""
-    return setting(_enabled, bool(enabled))
+    return set_within(_enabled, bool(enabled))
 
 
 def is_enabled() -> bool:

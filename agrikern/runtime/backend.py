@@ -44,7 +44,7 @@ gpu_kernels_take_cpu_tensors = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+def set_within(variable: ContextVar[T], value: T) -> Iterator[T]:
     """Sets a context variable for the length of a `with` block."""
     token = variable.set(value)
     try:
@@ -57,21 +57,21 @@ def use_backend(name: str) -> AbstractContextManager[str]:
     """Chooses the implementation for this thread, within a `with` block.
 
     "auto" follows each tensor's device. "reference" runs plain PyTorch. "cpu" and "gpu" allow
-    only that side's kernels.
+    only the kernels of that device.
     """
-    return setting(_backend, _checked(name, "backend"))
+    return set_within(_backend, _checked(name, "backend"))
 
 
 def current_backend() -> str:
     return _backend.get()
 
 
-def side_for(tensor: Tensor) -> str:
+def backend_for(tensor: Tensor) -> str:
     """Whose kernels may run on this tensor: "cpu", "gpu" or "reference"."""
-    return _side_for(tensor.is_cpu, tensor.is_cuda)
+    return _backend_for(tensor.is_cpu, tensor.is_cuda)
 
 
-def _side_for(is_cpu: bool, is_cuda: bool) -> str:
+def _backend_for(is_cpu: bool, is_cuda: bool) -> str:
     backend = _backend.get()
     if is_cpu:
         if backend == "gpu":
@@ -83,7 +83,7 @@ def _side_for(is_cpu: bool, is_cuda: bool) -> str:
 
 def strict() -> AbstractContextManager[bool]:
     """Within a `with` block, a missing or failed kernel raises KernelError."""
-    return setting(_strict, True)
+    return set_within(_strict, True)
 
 
 def report_failure(message: str, instead: str = "Plain PyTorch runs instead") -> None:
@@ -111,8 +111,8 @@ def compiles_kernels(x: Tensor) -> bool:
 def _compiles_kernels(device: str, dtype: torch.dtype) -> bool:
     if torch.compiler.is_exporting() or internals.is_transforming():
         return False
-    side = _side_for(is_cpu=device == "cpu", is_cuda=device == "cuda")
-    return internals.can_run_above_autograd and dtype in KERNEL_DTYPES.get(side, ())
+    backend = _backend_for(is_cpu=device == "cpu", is_cuda=device == "cuda")
+    return internals.can_run_above_autograd and dtype in KERNEL_DTYPES.get(backend, ())
 
 
 def is_plain(value: object) -> bool:

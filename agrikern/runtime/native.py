@@ -14,7 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agrikern.runtime.backend import KERNEL_DTYPES, KernelError, needs_reference, setting, side_for
+from agrikern.runtime.backend import (
+    KERNEL_DTYPES,
+    KernelError,
+    backend_for,
+    needs_reference,
+    set_within,
+)
 from agrikern.runtime.maps import MapSpec, advise_huge_pages, pixel_stride
 
 DTYPES = KERNEL_DTYPES["cpu"]
@@ -60,7 +66,7 @@ def forced_level() -> str | None:
 
 def use_level(name: str | None) -> AbstractContextManager[str | None]:
     """Forces a level for this thread, within a `with` block."""
-    return setting(_level, name)
+    return set_within(_level, name)
 
 
 @functools.cache
@@ -154,7 +160,7 @@ def is_loaded() -> bool:
 
 def serves(x: Tensor) -> bool:
     """Whether a kernel that belongs to no op may read this tensor."""
-    is_readable = side_for(x) == "cpu" and x.dtype in DTYPES and not needs_reference(x)
+    is_readable = backend_for(x) == "cpu" and x.dtype in DTYPES and not needs_reference(x)
     return is_readable and x.numel() > 0 and is_loaded()
 
 
@@ -215,7 +221,7 @@ def new_floats(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
-def whole(tensor: Tensor | None) -> int:
+def dense_floats(tensor: Tensor | None) -> int:
     """The address of a contiguous fp32 tensor whose shape was checked, or null for None."""
     if tensor is None:
         return 0

@@ -89,7 +89,8 @@ def enter(block: nn.Module, method: Method, x: Any) -> Any:
     original = programs.owner() if type(programs) is Programs else None
     is_replica = original is not block and original is not None and "_is_replica" in block.__dict__
     if original is not block and not is_replica:
-        programs, original = Programs.of(block), block
+        programs = Programs.of(block)
+        original = block
     if programs.quick_misses >= MAX_QUICK_MISSES:
         return DECLINED
     first = inputs[0]

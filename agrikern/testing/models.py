@@ -42,7 +42,8 @@ def _blocks(model: nn.Module, setting: Setting) -> list[str]:
 
 
 def _block_inputs(model: nn.Module, inputs: Sequence[Any], setting: Setting) -> dict[str, Any]:
-    twin, seen = setting.module(model), dict[str, Any]()
+    twin = setting.module(model)
+    seen = dict[str, Any]()
     for name in _blocks(model, setting):
 
         def keep(_: nn.Module, args: Any, name: str = name) -> None:
@@ -187,7 +188,7 @@ def assert_parity(model: nn.Module, example: Any, dtype: torch.dtype = torch.flo
                 verdict = check_model(twin, [example], Setting(device, dtype, mode))
                 if not verdict.passed:
                     raise AssertionError(f"in {mode}, {verdict.cause}")
-    if all(choice.side == "reference" for choice in choices):
+    if all(choice.backend == "reference" for choice in choices):
         raise AssertionError(
             f"no fused kernel ran, so nothing was checked:\n{explain(twin, example)}"
         )

@@ -32,15 +32,15 @@ class Target:
     """One set of kernels: a CPU level, or a GPU."""
 
     name: str
-    side: str
+    backend: str
     device: torch.device
     dtypes: Sequence[torch.dtype]
     first_call_only: bool = False  # and no frozen copy: for kernels that run in an emulator
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        level = self.name if self.side == "cpu" else None
-        with backend.strict(), backend.use_backend(self.side), native.use_level(level):
+        level = self.name if self.backend == "cpu" else None
+        with backend.strict(), backend.use_backend(self.backend), native.use_level(level):
             yield
 
 
@@ -100,7 +100,7 @@ def _is_planned(check: Check) -> bool:
         return True
     if check.mode == "training" and check.case.name in NO_BFLOAT16_TRAINING:
         return False
-    return check.target.side == "gpu" or _has_native_bfloat16()  # or PyTorch's convs crawl
+    return check.target.backend == "gpu" or _has_native_bfloat16()  # or PyTorch's convs crawl
 
 
 def _has_native_bfloat16() -> bool:
@@ -149,6 +149,6 @@ def run(check: Check) -> Outcome:
         return outcome("failed", f"{type(error).__name__}: {error}")
     if not verdict.passed:
         return outcome(verdict.status, str(verdict.cause), min(verdict.cause.share, 1e30))
-    if any(choice.side == check.target.side for choice in choices):
+    if any(choice.backend == check.target.backend for choice in choices):
         return outcome("passed", str(verdict.worst), verdict.worst.share)
     return outcome("skipped", choices[0].reason) if choices else outcome("failed", "no kernel ran")

@@ -209,7 +209,7 @@ struct Decoding {
 void decode_cells(Team& team, Map boxes, Map classes, Map extras, Decoding how, void* box_logits,
                   void* class_logits, void* extra_logits, void* decoded, Index cells);
 
-// energy.cpp. `statistics` is [B][2][C]: each plane's mean, and its unbiased variance plus λ.
+// simam.cpp. `statistics` is [B][2][C]: each plane's mean, and its unbiased variance plus λ.
 void simam_forward(Team& team, Map x, float lambda, float* statistics, Map out);
 void simam_backward(Team& team, Map grad, Map x, const float* statistics, Map grad_x);
 

@@ -48,7 +48,7 @@ def _boxes(levels, targets, anchors, level, image, a, row, column, t):
     return pred, _corners(*targets[t, 2:] * torch.tensor([width, height] * 2)), logits
 
 
-def transported(levels, targets, anchors):
+def simota(levels, targets, anchors):
     candidates, kept = matches(levels, targets, anchors), {}
     for image in range(len(levels[0])):
         own = [t for t in range(len(targets)) if targets[t, 0] == image]

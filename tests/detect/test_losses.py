@@ -53,7 +53,7 @@ def test_yolov5_loss(classes, masked, name, kind, monkeypatch):
 def test_ota_loss(classes):
     model, levels, targets = problem(classes)
     anchors = model.model[-1].anchors
-    found = by_the_book.transported(levels, targets, anchors)
+    found = by_the_book.simota(levels, targets, anchors)
     result = ComputeLossOTA(model)(levels, targets, torch.empty(3, 3, 96, 160))
     assert result[1][3] == pytest.approx(result[1][:3].sum())
     assert_same(result, by_the_book.terms(levels, targets, anchors, found), levels)

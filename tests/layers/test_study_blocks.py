@@ -120,10 +120,10 @@ def test_nam_runs_in_the_epilogue_of_the_row_before():
     for runner in (model, agrikern.freeze(model)):
         with torch.no_grad(), kernels_run() as ran:
             runner(x)
-        assert "norm_gate" not in ran
+        assert "nam_gate" not in ran
     with kernels_run() as ran:
         model(x)
-    assert ran.count("norm_gate") == 5
+    assert ran.count("nam_gate") == 5
 
 
 @pytest.mark.parametrize("size", [7, 11])

@@ -96,7 +96,7 @@ def compiled_launches(case, architecture, dtype, monkeypatch, shared_bytes=LEAST
     monkeypatch.setattr(triton.JITFunction, "__getitem__", triton_launcher)
     monkeypatch.setattr(cuda_launch, "submit", cuda_launcher)
     for user in ("ops.dispatch", "ops.conv.planning"):
-        monkeypatch.setattr(f"agrikern.{user}.side_for", lambda _: "gpu")
+        monkeypatch.setattr(f"agrikern.{user}.backend_for", lambda _: "gpu")
     monkeypatch.setattr(first_use, "passed", lambda *_: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(architecture, 10))
     card = H100._replace(shared_bytes=shared_bytes, capability=divmod(architecture, 10))

@@ -267,7 +267,7 @@ def test_failed_first_use_check_warns_once_and_falls_back(monkeypatch, broken):
     x = torch.rand(1, 16, 4, 4)
     with pytest.raises(backend.KernelError, match="max_pool failed its check"):
         agrikern.ops.max_pool_2x2(x)
-    with backend.setting(backend._strict, False), pytest.warns(backend.KernelWarning) as caught:
+    with backend.set_within(backend._strict, False), pytest.warns(backend.KernelWarning) as caught:
         results = [agrikern.ops.max_pool_2x2(x) for _ in range(2)]
     assert len(caught) == 1
     assert torch.equal(results[1], torch.nn.functional.max_pool2d(x, 2))

@@ -71,8 +71,8 @@ ARGUMENTS = {
         {},
     ),
     "atrous": lambda d, s: ((s, d(widths), d(strides)), {"norm": d(flags)}),
-    "norm_gate": lambda d, s: ((s, d(st.sampled_from([1, s[1]]))), {}),
-    "energy": lambda d, s: ((s, d(st.sampled_from([1e-4, 0.5]))), {}),
+    "nam_gate": lambda d, s: ((s, d(st.sampled_from([1, s[1]]))), {}),
+    "simam_gate": lambda d, s: ((s, d(st.sampled_from([1e-4, 0.5]))), {}),
     "encoding": lambda d, s: ((s, d(st.sampled_from([2, 9, 64]))), {}),
     "box_loss": lambda d, s: (
         ((s[0], 4, *s[2:]), d(st.sampled_from([ops.ciou_loss, ops.siou_loss]))),

@@ -430,7 +430,7 @@ def test_failed_capture_leaves_no_trace(fault, device, images, graphs, monkeypat
         if fault is RuntimeError
         else nullcontext()
     )
-    with backend.setting(backend._strict, False), warns:
+    with backend.set_within(backend._strict, False), warns:
         assert_replay_changes_nothing(network(device), one_pass, images, graphs)
 
 

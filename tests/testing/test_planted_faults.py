@@ -17,7 +17,7 @@ from agrikern.testing import assert_parity, verify
 from agrikern.testing.catalog import select
 from agrikern.timing.bench import Options, measure
 
-CPU = [target for target in verify.targets() if target.side == "cpu"][-1]
+CPU = [target for target in verify.targets() if target.backend == "cpu"][-1]
 CONV = Case("layer/planted", partial(layers.Conv, 8, 16), [(2, 8, 9, 7)])
 
 

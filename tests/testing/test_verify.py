@@ -17,13 +17,13 @@ from agrikern.testing.catalog import is_model, select
 from tests.support import spoil_kernel
 
 TARGETS = verify.targets()
-BEST_CPU = [target for target in TARGETS if target.side == "cpu"][-1:]
+BEST_CPU = [target for target in TARGETS if target.backend == "cpu"][-1:]
 
 
 def is_in_suite(check):
     """Ops run on every CPU level. Layers and models add no kernel to them, so their other levels,
     and the slowest bf16 checks, are left to `agrikern verify`."""
-    if check.target.side == "gpu":
+    if check.target.backend == "gpu":
         return not is_model(check.case)
     if is_model(check.case):
         is_cheap = check.dtype is torch.float32 or check.case.name == "model/yolov5s"

@@ -12,7 +12,12 @@ def forward(maps: Level, how: Decoding, logits: Level, decoded: Tensor) -> None:
     native.call(
         "decode_cells",
         *(native.view(x, dtype) for x in maps),
-        (native.whole(bins), native.whole(stride), FORMS.index(how.form), *how.keypoints),
+        (
+            native.dense_floats(bins),
+            native.dense_floats(stride),
+            FORMS.index(how.form),
+            *how.keypoints,
+        ),
         *(0 if y is None else native.address(y, dtype) for y in (*logits, decoded)),
         decoded.stride(1),
     )

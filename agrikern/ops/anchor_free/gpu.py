@@ -60,14 +60,19 @@ def anchor_free_kernel(boxes, box_stride, classes, class_stride, extras, extra_s
     right = _distance(boxes, box_stride, planes, bins, pixel, cells, inside, 2, BINS, BIN_BLOCK)
     bottom = _distance(boxes, box_stride, planes, bins, pixel, cells, inside, 3, BINS, BIN_BLOCK)
     if CORNERS:
-        dx, dy = -left, -top
-        third, fourth = column + 0.5 + right, row + 0.5 + bottom
+        dx = -left
+        dy = -top
+        third = column + 0.5 + right
+        fourth = row + 0.5 + bottom
     else:
-        dx, dy = (right - left) / 2, (bottom - top) / 2
-        third, fourth = left + right, top + bottom
+        dx = (right - left) / 2
+        dy = (bottom - top) / 2
+        third = left + right
+        fourth = top + bottom
     if ROTATED:
         angle = tl.load(extras + pixel * extra_stride, inside, other=0.0).to(tl.float32)
-        cos, sin = tl.cos(angle), tl.sin(angle)
+        cos = tl.cos(angle)
+        sin = tl.sin(angle)
         dx, dy = dx * cos - dy * sin, dx * sin + dy * cos
     tl.store(out, ((column + 0.5 + dx) * scale).to(dtype), inside)
     tl.store(out + cells, ((row + 0.5 + dy) * scale).to(dtype), inside)

@@ -23,13 +23,16 @@ def _cells(maps: Sequence[Tensor], strides: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _boxes(sides: Tensor, centres: Tensor, form: str, angle: Tensor | None) -> Tensor:
-    near, far = sides[:, :2], sides[:, 2:]
+    near = sides[:, :2]
+    far = sides[:, 2:]
     if form == "corners":
         return torch.cat((centres - near, centres + far), 1)
     shift = (far - near) / 2
     if angle is not None:
-        across, down = shift[:, :1], shift[:, 1:]
-        cos, sin = angle.cos(), angle.sin()
+        across = shift[:, :1]
+        down = shift[:, 1:]
+        cos = angle.cos()
+        sin = angle.sin()
         shift = torch.cat((across * cos - down * sin, across * sin + down * cos), 1)
     return torch.cat((centres + shift, near + far), 1)
 

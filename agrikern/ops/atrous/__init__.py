@@ -60,7 +60,7 @@ class SwitchableAtrous(Operation):
     geometry: Geometry
     norm: Norm | None = None
     activation: Activation = IDENTITY
-    offers_recipe: bool = False
+    returns_recipe: bool = False
 
     def operands(self) -> tuple[Any, ...]:
         return self.x, *self.weights.tensors, *norm_operands(self.norm)
@@ -98,7 +98,9 @@ class SwitchableAtrous(Operation):
                 if norm_kernels is None:
                     return None
                 norm = BoundNorm(norm_kernels, bound.out, self.norm, self.activation)
-            offers = bool(norm and self.offers_recipe and recompute.is_worth_recomputing(bound.out))
+            offers = bool(
+                norm and self.returns_recipe and recompute.is_worth_recomputing(bound.out)
+            )
             apply = partial(direct_apply(SwitchableAtrousFunction), bound, norm)
             run = partial(_with_recipe, apply) if offers else partial(_alone, apply)
         to_dtype = partial(Tensor.to, dtype=dtype)

@@ -30,7 +30,8 @@ class Atrous(NamedTuple):
     @classmethod
     def of(cls, near: Tensor, far: Tensor, *convs: Tensor) -> "Atrous":
         """From what `tensors` gives."""
-        return cls(near, far, Pointwise(*convs[:2]), Pointwise(*convs[2:4]), Pointwise(*convs[4:]))
+        pre_context, switch, post_context = map(Pointwise, convs[::2], convs[1::2])
+        return cls(near, far, pre_context=pre_context, switch=switch, post_context=post_context)
 
     @property
     def filters(self) -> tuple[Filter, Filter]:
@@ -48,7 +49,8 @@ class Atrous(NamedTuple):
 
 
 def dilated(geometry: Geometry) -> Geometry:
-    (pad_y, pad_x), (step_y, step_x) = geometry.padding, geometry.dilation
+    (pad_y, pad_x) = geometry.padding
+    (step_y, step_x) = geometry.dilation
     return geometry._replace(
         padding=(RATE * pad_y, RATE * pad_x), dilation=(RATE * step_y, RATE * step_x)
     )
@@ -61,7 +63,8 @@ def check(x: Tensor, weights: Atrous, geometry: Geometry) -> tuple[int, ...]:
         raise ValueError(
             f"x must be at least 3×3 to be reflected for the switch, got shape {tuple(x.shape)}"
         )
-    (near, far), dtypes = (f.weight for f in weights.filters), matmul_dtypes(x)[1]
+    (near, far) = (f.weight for f in weights.filters)
+    dtypes = matmul_dtypes(x)[1]
     check_conv([Source(x)], near, geometry, dtypes)
     check_tensor("weights.far", far, near.shape, x.device, dtypes)
     size = geometry.output_size(x.shape[2:], near.shape[2:])
@@ -71,7 +74,8 @@ def check(x: Tensor, weights: Atrous, geometry: Geometry) -> tuple[int, ...]:
             f"padding must be half the dilated kernel, for both branches to agree in size, "
             f"got {geometry.padding}"
         )
-    inputs, outputs = x.shape[1], len(near)
+    inputs = x.shape[1]
+    outputs = len(near)
     for name, shape in (
         ("pre_context", (inputs, inputs)),
         ("switch", (1, inputs)),

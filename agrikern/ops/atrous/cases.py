@@ -33,11 +33,9 @@ def case(
 
     def module() -> nn.Module:
         weight = (outputs, inputs // groups, 3, 3)
-        pre, switch, post = (
-            skip_init(nn.Conv2d, inputs, inputs, 1),
-            skip_init(nn.Conv2d, inputs, 1, 1),
-            skip_init(nn.Conv2d, outputs, outputs, 1),
-        )
+        pre = skip_init(nn.Conv2d, inputs, inputs, 1)
+        switch = skip_init(nn.Conv2d, inputs, 1, 1)
+        post = skip_init(nn.Conv2d, outputs, outputs, 1)
         bn = nn.BatchNorm2d(outputs) if norm else None
         block = Call(call, weight=weight, far=weight, pre=pre, switch=switch, post=post, bn=bn)
         if standardized:

@@ -11,7 +11,7 @@ from agrikern.ops.norm import NO_EPILOGUE, Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
 from agrikern.runtime.maps import MapSpec, new_map
-from agrikern.runtime.native import new_floats, view, whole
+from agrikern.runtime.native import dense_floats, new_floats, view
 
 BLENDS_IN_CONV = True
 
@@ -20,7 +20,9 @@ def _channel_sums(x: Tensor, pixel_weights: Tensor | None) -> Tensor:
     """[B, spans, C]: parts of Σ weight · x over each image."""
     spans = native.spans_of(x)
     sums = new_floats(len(x), spans, x.shape[1])
-    native.call("channel_sums", view(x, x.dtype), whole(pixel_weights), spans, whole(sums))
+    native.call(
+        "channel_sums", view(x, x.dtype), dense_floats(pixel_weights), spans, dense_floats(sums)
+    )
     return sums
 
 
@@ -33,11 +35,12 @@ def _add_context(
     out: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     """epilogue(x + offsets + gains · direction). Without `gains`, also projects on `direction`."""
-    vector, args = native.floats(direction), EpilogueArgs(epilogue)
+    vector = native.floats(direction)
+    args = EpilogueArgs(epilogue)
     projected = (
         new_floats(len(x), 1, *x.shape[2:]) if direction is not None and gains is None else None
     )
-    vectors = map(whole, (offsets, vector, gains, projected))
+    vectors = map(dense_floats, (offsets, vector, gains, projected))
     native.call("add_context", view(x, x.dtype), *vectors, args.fields, view(out, x.dtype))
     return out, projected
 
@@ -101,7 +104,11 @@ class BoundPasses:
         o = new_map(near)
         dtype = near.dtype
         native.call(
-            "blend_forward", view(near, dtype), view(far, dtype), whole(switch), view(o, dtype)
+            "blend_forward",
+            view(near, dtype),
+            view(far, dtype),
+            dense_floats(switch),
+            view(o, dtype),
         )
         return self.add_context_(o, conv, epilogue)
 
@@ -115,8 +122,13 @@ class BoundPasses:
             switch=torch.empty_like(switch),
             post_context=grad_conv,
         )
-        views = [view(x, near.dtype) for x in (grad, near, far, grads.near, grads.far)]
-        native.call("blend_backward", *views[:3], whole(switch), *views[3:], whole(grads.switch))
+        native.call(
+            "blend_backward",
+            *(view(x, near.dtype) for x in (grad, near, far)),
+            dense_floats(switch),
+            *(view(x, near.dtype) for x in (grads.near, grads.far)),
+            dense_floats(grads.switch),
+        )
         return grads
 
     def input_gradients(

@@ -17,7 +17,8 @@ EPS = tl.constexpr(STANDARD_EPS)
 @triton.jit
 def filter_tile(filter_, steps, start, inputs, taps, BLOCK_I: tl.constexpr, BLOCK_T: tl.constexpr):
     """Pointers to [input channels, taps], and which exist."""
-    i, tap = start + tl.arange(0, BLOCK_I)[:, None], tl.arange(0, BLOCK_T)[None, :]
+    i = start + tl.arange(0, BLOCK_I)[:, None]
+    tap = tl.arange(0, BLOCK_T)[None, :]
     return filter_ + tl.program_id(0).to(tl.int64) * inputs * taps + i * steps[0] + tap * steps[1], (i < inputs) & (tap < taps)
 
 
@@ -38,7 +39,8 @@ def store_filter(filter_, steps, value, start, inputs, taps):
 def standardize_kernel(weight, weight_steps, difference, difference_steps, gamma, beta, near, far, moments, out_steps, inputs, taps,
                        BLOCK_I: tl.constexpr, BLOCK_T: tl.constexpr):
     o = tl.program_id(0)
-    sums, squares = tl.zeros((BLOCK_I, BLOCK_T), tl.float32), tl.zeros((BLOCK_I, BLOCK_T), tl.float32)
+    sums = tl.zeros((BLOCK_I, BLOCK_T), tl.float32)
+    squares = tl.zeros((BLOCK_I, BLOCK_T), tl.float32)
     for start in range(0, inputs, BLOCK_I):
         sums += load_filter(weight, weight_steps, 0.0, start, inputs, taps, BLOCK_I, BLOCK_T)
     mean = tl.sum(sums) / (inputs * taps)
@@ -48,7 +50,8 @@ def standardize_kernel(weight, weight_steps, difference, difference_steps, gamma
     rstd = tl.rsqrt(tl.sum(squares) / (inputs * taps - 1) + EPS)
     tl.store(moments + 2 * o, mean)
     tl.store(moments + 2 * o + 1, rstd)
-    scale, shift = rstd * tl.load(gamma + o).to(tl.float32), tl.load(beta + o).to(tl.float32)
+    scale = rstd * tl.load(gamma + o).to(tl.float32)
+    shift = tl.load(beta + o).to(tl.float32)
     for start in range(0, inputs, BLOCK_I):
         standard = load_filter(weight, weight_steps, mean, start, inputs, taps, BLOCK_I, BLOCK_T) * scale + shift
         added = load_filter(difference, difference_steps, 0.0, start, inputs, taps, BLOCK_I, BLOCK_T)
@@ -61,14 +64,17 @@ def standardize_backward_kernel(grad_near, near_steps, grad_far, far_steps, weig
                                 inputs, taps, BLOCK_I: tl.constexpr, BLOCK_T: tl.constexpr):
     # dW = γ·rstd·(g − mean(g) − ŵ·Σ(g·ŵ) / (n − 1)), with g = grad_near + grad_far. Both results have the weight's steps.
     o = tl.program_id(0)
-    mean, rstd = tl.load(moments + 2 * o), tl.load(moments + 2 * o + 1)
-    sums, products = tl.zeros((BLOCK_I, BLOCK_T), tl.float32), tl.zeros((BLOCK_I, BLOCK_T), tl.float32)
+    mean = tl.load(moments + 2 * o)
+    rstd = tl.load(moments + 2 * o + 1)
+    sums = tl.zeros((BLOCK_I, BLOCK_T), tl.float32)
+    products = tl.zeros((BLOCK_I, BLOCK_T), tl.float32)
     for start in range(0, inputs, BLOCK_I):
         g = load_filter(grad_near, near_steps, 0.0, start, inputs, taps, BLOCK_I, BLOCK_T)
         g += load_filter(grad_far, far_steps, 0.0, start, inputs, taps, BLOCK_I, BLOCK_T)
         sums += g
         products += g * load_filter(weight, weight_steps, mean, start, inputs, taps, BLOCK_I, BLOCK_T)
-    offset, slope = tl.sum(sums) / (inputs * taps), tl.sum(products) * rstd * rstd / (inputs * taps - 1)
+    offset = tl.sum(sums) / (inputs * taps)
+    slope = tl.sum(products) * rstd * rstd / (inputs * taps - 1)
     scale = rstd * tl.load(gamma + o).to(tl.float32)
     for start in range(0, inputs, BLOCK_I):
         of_far = load_filter(grad_far, far_steps, 0.0, start, inputs, taps, BLOCK_I, BLOCK_T)

@@ -30,7 +30,8 @@ def store_span_sums(partial, sums, c, channels):
 
 @triton.jit(do_not_specialize=["area", "span"])
 def sums_kernel(x, x_stride, ALIGN: tl.constexpr, partial, area, span, channels, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    x_stride, channels = multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
     c = block_range(1, BLOCK_C)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
@@ -43,7 +44,8 @@ def sums_kernel(x, x_stride, ALIGN: tl.constexpr, partial, area, span, channels,
 @triton.jit(do_not_specialize=["rows"])
 def merge_kernel(partial, out, rows, channels, scale, BLOCK_C: tl.constexpr):
     # out[group] = scale · Σ partial[group, row]
-    group, c = tl.program_id(0).to(tl.int64), block_range(1, BLOCK_C)
+    group = tl.program_id(0).to(tl.int64)
+    c = block_range(1, BLOCK_C)
     total = scale * sum_rows(partial + group * rows * channels, channels, rows, c, channels, 64)
     tl.store(out + group * channels + c, total.to(out.dtype.element_ty), c < channels)
 
@@ -52,7 +54,8 @@ def merge_kernel(partial, out, rows, channels, scale, BLOCK_C: tl.constexpr):
 def linear_kernel(vectors, weight, bias, out, channels, scale, TRANSPOSED: tl.constexpr, ALIGN: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_I: tl.constexpr):
     # out[image] = scale · weight · vectors[image] + bias, for a square weight
     channels = multiple_of(channels, ALIGN)
-    row, o = tl.program_id(0).to(tl.int64) * channels, block_range(1, BLOCK_O)
+    row = tl.program_id(0).to(tl.int64) * channels
+    o = block_range(1, BLOCK_O)
     products = tl.zeros((BLOCK_O, BLOCK_I), tl.float32)
     for offset in range(0, channels, BLOCK_I):
         i = offset + tl.arange(0, BLOCK_I).to(tl.int64)
@@ -70,9 +73,11 @@ def linear_gradient_kernel(grad_offsets, mean, grad_weight, grad_bias, batch, ch
 @triton.jit(do_not_specialize=["area"])
 def context_kernel(x, offsets, direction, u, projected, x_stride, area, channels, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # u = x + offsets, and projected = u · direction
-    x_stride, channels = multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
-    p, products = image * area + cell, tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    p = image * area + cell
+    products = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for start in range(0, channels, BLOCK_C):
         c = start + tl.arange(0, BLOCK_C)
         mask = exists[:, None] & (c < channels)[None, :]
@@ -88,7 +93,8 @@ def offset_kernel(x, offsets, mean, var, weight, bias, eps, slope, ACT: tl.const
     # x becomes epilogue(x + offsets).
     channels = multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
-    p, c = image * area + cell, block_range(1, BLOCK_C)
+    p = image * area + cell
+    c = block_range(1, BLOCK_C)
     mask = exists[:, None] & (c < channels)[None, :]
     z = load_tile(x, channels, p, c, mask) + load_vector(offsets + image * channels, c, channels, 0.0)
     norm = load_norm(mean, var, weight, bias, eps, c, channels)
@@ -101,10 +107,12 @@ def pool_axis(own, tap, size, stride, TRANSPOSED: tl.constexpr):
     many times it does, since the border is reflected. The count is 0 outside the plane."""
     if TRANSPOSED:
         other = (tl.maximum(own - RADIUS, 0) + stride - 1) // stride + tap
-        center, at = other * stride, own
+        center = other * stride
+        at = own
     else:
         other = own * stride - RADIUS + tap
-        center, at = own * stride, other
+        center = own * stride
+        at = other
     count = (tl.abs(center - at) <= RADIUS).to(tl.int32)
     count += ((at > 0) & (center + at <= RADIUS)).to(tl.int32)
     count += ((at < size - 1) & (2 * (size - 1) - at - center <= RADIUS)).to(tl.int32)
@@ -115,9 +123,12 @@ def pool_axis(own, tap, size, stride, TRANSPOSED: tl.constexpr):
 def local_mean_kernel(plane, bias, out, height, width, STRIDE_Y: tl.constexpr, STRIDE_X: tl.constexpr,
                       TRANSPOSED: tl.constexpr, TAPS: tl.constexpr, BLOCK_P: tl.constexpr):
     # The reflected mean of a plane of height × width, or its gradient. A thread has a pixel.
-    rows, columns = tl.cdiv(height, STRIDE_Y), tl.cdiv(width, STRIDE_X)
-    out_width, in_width = width if TRANSPOSED else columns, columns if TRANSPOSED else width
-    out_area, in_area = height * width if TRANSPOSED else rows * columns, rows * columns if TRANSPOSED else height * width
+    rows = tl.cdiv(height, STRIDE_Y)
+    columns = tl.cdiv(width, STRIDE_X)
+    out_width = width if TRANSPOSED else columns
+    in_width = columns if TRANSPOSED else width
+    out_area = height * width if TRANSPOSED else rows * columns
+    in_area = rows * columns if TRANSPOSED else height * width
     image, cell, exists = image_block(out_area, BLOCK_P)
     total = tl.zeros((BLOCK_P,), tl.float32)
     for i in tl.static_range(TAPS):
@@ -135,10 +146,12 @@ def local_mean_kernel(plane, bias, out, height, width, STRIDE_Y: tl.constexpr, S
 def blend_kernel(near, far, switch, out, partial, area, span, channels, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     channels = multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
-    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
+    rows = tl.arange(0, BLOCK_P)
+    c = block_range(1, BLOCK_C)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for offset in range(0, count, BLOCK_P):
-        p, exists = image * area + begin + offset + rows, offset + rows < count
+        p = image * area + begin + offset + rows
+        exists = offset + rows < count
         mask = exists[:, None] & (c < channels)[None, :]
         s = tl.load(switch + p, exists, other=0.0)[:, None]
         o = s * load_tile(near, channels, p, c, mask) + (1 - s) * load_tile(far, channels, p, c, mask)
@@ -152,13 +165,18 @@ def blend_backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, spread, near, 
                           height, width, channels, RATE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # The blend's gradient is grad + spread. `phases` gets grad_far too, as gpu.py's _Phases holds it,
     # so the programs cover a map whose sides are rounded up to multiples of RATE.
-    grad_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(channels, ALIGN)
-    rows, columns = tl.cdiv(height, RATE), tl.cdiv(width, RATE)
+    grad_stride = multiple_of(grad_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
+    rows = tl.cdiv(height, RATE)
+    columns = tl.cdiv(width, RATE)
     image, cell, is_covered = image_block(rows * columns * RATE * RATE, BLOCK_P)
-    y, x = cell // (columns * RATE), cell % (columns * RATE)
-    p, exists = image * height * width + (y * width + x), is_covered & (y < height) & (x < width)
+    y = cell // (columns * RATE)
+    x = cell % (columns * RATE)
+    p = image * height * width + (y * width + x)
+    exists = is_covered & (y < height) & (x < width)
     in_phase = image * RATE * RATE * rows * columns + (((y % RATE * RATE + x % RATE) * rows + y // RATE) * columns + x // RATE)
-    s, products = tl.load(switch + p, exists, other=0.0)[:, None], tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    s = tl.load(switch + p, exists, other=0.0)[:, None]
+    products = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     rest = tl.where(exists[:, None], 1 - s, 0.0)
     for start in range(0, channels, BLOCK_C):
         c = start + tl.arange(0, BLOCK_C)
@@ -189,13 +207,17 @@ def join_gradients_kernel(grad_u, through_far, u, grad_projected, direction, par
     # A local mean's weights add up to 1, so Σ grad_projected is the gradient of the switch's bias.
     channels = multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
-    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
+    rows = tl.arange(0, BLOCK_P)
+    c = block_range(1, BLOCK_C)
     along = load_vector(direction, c, channels, 0.0)
-    sums, moments = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    moments = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     gains = tl.zeros((BLOCK_P, 1), tl.float32)
     for offset in range(0, count, BLOCK_P):
-        cell, exists = begin + offset + rows, offset + rows < count
-        p, mask = image * area + cell, exists[:, None] & (c < channels)[None, :]
+        cell = begin + offset + rows
+        exists = offset + rows < count
+        p = image * area + cell
+        mask = exists[:, None] & (c < channels)[None, :]
         if RATE > 1:
             phase_y, y, is_row = phase_axis(cell // width, phase_height, STRIDE, RATE, PADDING, INVERSE)
             phase_x, x, is_column = phase_axis(cell % width, phase_width, STRIDE, RATE, PADDING, INVERSE)

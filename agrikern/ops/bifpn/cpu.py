@@ -8,7 +8,7 @@ from agrikern.ops.bifpn import Weighting
 from agrikern.ops.bifpn.reference import NORMALIZATIONS, normalize
 from agrikern.runtime import native
 from agrikern.runtime.maps import MapSpec, new_map
-from agrikern.runtime.native import view, whole
+from agrikern.runtime.native import dense_floats, view
 
 
 class BoundSum:
@@ -29,7 +29,7 @@ class BoundSum:
     def forward(self, maps: Sequence[Tensor], weights: Tensor) -> Tensor:
         out = self._new_out()
         raw = native.floats(weights)
-        fields = whole(raw), *self._codes
+        fields = dense_floats(raw), *self._codes
         native.call("weighted_sum_forward", self._views(maps), fields, view(out, out.dtype))
         return out
 
@@ -39,8 +39,10 @@ class BoundSum:
         grads = list(map(new_map, maps))
         dots = native.new_floats(len(maps))  # the gradient of the normalised weights
         dtype = grads[0].dtype
-        inputs = view(grad, dtype), self._views(maps), (whole(raw), *self._codes)
-        native.call("weighted_sum_backward", *inputs, [view(g, dtype) for g in grads], whole(dots))
+        inputs = view(grad, dtype), self._views(maps), (dense_floats(raw), *self._codes)
+        native.call(
+            "weighted_sum_backward", *inputs, [view(g, dtype) for g in grads], dense_floats(dots)
+        )
         with torch.enable_grad():  # a handful of numbers
             leaf = weights.detach().float().requires_grad_()
             shares = normalize(leaf, self._weighting.normalization, self._weighting.eps)

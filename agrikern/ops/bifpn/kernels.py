@@ -63,7 +63,8 @@ def forward_kernel(sources, weights, out, strides, pixels, width, channels, ALIG
                    NORMALIZATION: tl.constexpr, eps, ACT: tl.constexpr, slope,
                    UPSAMPLED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     channels = multiple_of(channels, ALIGN)
-    p, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
+    p = block_range(0, BLOCK_P)
+    c = block_range(1, BLOCK_C)
     mask = (p < pixels)[:, None] & (c < channels)[None, :]
     coarse = coarse_pixel(p, width)
     total = mix(sources, strides, load_shares(weights, eps, len(sources), NORMALIZATION), p, coarse, c, mask, UPSAMPLED, ALIGN)
@@ -76,11 +77,14 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, sources, weights, gr
                     UPSAMPLED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # A cell is a 2×2 square if any source is upsampled, so one program owns each coarse gradient.
     SIDE: tl.constexpr = 2 if UPSAMPLED else 1
-    grad_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(channels, ALIGN)
-    cell, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
+    grad_stride = multiple_of(grad_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
+    cell = block_range(0, BLOCK_P)
+    c = block_range(1, BLOCK_C)
     mask = (cell < cells)[:, None] & (c < channels)[None, :]
     shares = load_shares(weights, eps, len(sources), NORMALIZATION)
-    square, dots = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), tl.zeros((BLOCK_P, SLOTS), tl.float32)
+    square = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    dots = tl.zeros((BLOCK_P, SLOTS), tl.float32)
     first = 4 * cell - 2 * (cell % (width // 2)) if UPSAMPLED else cell
     for corner in range(SIDE * SIDE):
         p = first + corner // 2 * width + corner % 2
@@ -112,7 +116,8 @@ def column_scales(shares, starts, places, c):
 def scale_filter_kernel(filter_, weights, out, rows, columns, starts, places, eps,
                         COUNT: tl.constexpr, NORMALIZATION: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     columns = multiple_of(columns, ALIGN)
-    r, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
+    r = block_range(0, BLOCK_P)
+    c = block_range(1, BLOCK_C)
     mask = (r < rows)[:, None] & (c < columns)[None, :]
     _, scales = column_scales(load_shares(weights, eps, COUNT, NORMALIZATION), starts, places, c)
     store_tile(out, columns, r, c, mask, load_tile(filter_, columns, r, c, mask) * scales)
@@ -122,7 +127,8 @@ def scale_filter_kernel(filter_, weights, out, rows, columns, starts, places, ep
 def scale_filter_backward_kernel(grad, filter_, weights, grad_filter, partial, rows, columns, starts, places, eps,
                                  COUNT: tl.constexpr, NORMALIZATION: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     columns = multiple_of(columns, ALIGN)
-    r, c = block_range(0, BLOCK_P), block_range(1, BLOCK_C)
+    r = block_range(0, BLOCK_P)
+    c = block_range(1, BLOCK_C)
     mask = (r < rows)[:, None] & (c < columns)[None, :]
     chosen, scales = column_scales(load_shares(weights, eps, COUNT, NORMALIZATION), starts, places, c)
     g = load_tile(grad, columns, r, c, mask)
@@ -136,7 +142,8 @@ def shares_gradient_kernel(partial, weights, grad_weights, programs, eps, COUNT:
     # From the programs' parts of the shares' gradient d. With ŵ = w / (Σf(w) + eps), dw = (d − f′(w)·Σd·ŵ) / (Σf(w) + eps).
     slot = tl.arange(0, SLOTS)
     d = sum_rows(partial, SLOTS, programs, slot, SLOTS, 512)
-    w, shares = load_row(weights, slot, COUNT), load_shares(weights, eps, COUNT, NORMALIZATION)
+    w = load_row(weights, slot, COUNT)
+    shares = load_shares(weights, eps, COUNT, NORMALIZATION)
     common = tl.sum(d * shares, 0)
     if NORMALIZATION == SOFTMAX:
         d = shares * (d - common)

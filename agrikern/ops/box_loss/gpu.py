@@ -75,14 +75,19 @@ def siou_term(size, other, hull, offset):
 @triton.jit(do_not_specialize=["count"])
 def box_loss_kernel(boxes, targets, losses, slopes, count, KIND: tl.constexpr, BLOCK: tl.constexpr):
     box = block_range(0, BLOCK)
-    at, mask = 4 * box[:, None] + tl.arange(0, 2)[None, :], (box < count)[:, None]
-    low, high = tl.load(boxes + at, mask, other=0.0), tl.load(boxes + at + 2, mask, other=1.0)
-    other_low, other_high = tl.load(targets + at, mask, other=0.0), tl.load(targets + at + 2, mask, other=1.0)
-    size, other = high - low, other_high - other_low
+    at = 4 * box[:, None] + tl.arange(0, 2)[None, :]
+    mask = (box < count)[:, None]
+    low = tl.load(boxes + at, mask, other=0.0)
+    high = tl.load(boxes + at + 2, mask, other=1.0)
+    other_low = tl.load(targets + at, mask, other=0.0)
+    other_high = tl.load(targets + at + 2, mask, other=1.0)
+    size = high - low
+    other = other_high - other_low
     overlap = tl.minimum(high, other_high) - tl.maximum(low, other_low)
     hull = tl.maximum(high, other_high) - tl.minimum(low, other_low)
     offset = ((other_low - low) + (other_high - high)) * 0.5
-    meets, overlap = overlap >= 0, tl.maximum(overlap, 0.0)
+    meets = overlap >= 0
+    overlap = tl.maximum(overlap, 0.0)
 
     shared = overlap * across(overlap)
     rate = 1 / (size * across(size) + other * across(other) - shared + EPS)
@@ -105,7 +110,8 @@ def box_loss_kernel(boxes, targets, losses, slopes, count, KIND: tl.constexpr, B
 
 def forward(boxes: Tensor, targets: Tensor, kind: int) -> tuple[Tensor, Tensor]:
     count = len(boxes)
-    losses, slopes = boxes.new_empty(count), torch.empty_like(boxes)
+    losses = boxes.new_empty(count)
+    slopes = torch.empty_like(boxes)
     grid = (ceil_div(count, BLOCK),)
     launch(box_loss_kernel, grid, boxes, boxes, targets, losses, slopes, count, kind, BLOCK)
     return losses, slopes

@@ -9,8 +9,10 @@ EPS = 1e-7
 
 def box_loss(pred: Tensor, target: Tensor, kind: str) -> Tensor:
     """Every [n, 2] tensor here has an x and a y."""
-    (low, high), (other_low, other_high) = pred.split(2, 1), target.split(2, 1)
-    size, other = high - low, other_high - other_low
+    (low, high) = pred.split(2, 1)
+    (other_low, other_high) = target.split(2, 1)
+    size = high - low
+    other = other_high - other_low
     overlap = (torch.minimum(high, other_high) - torch.maximum(low, other_low)).clamp(min=0)
     hull = torch.maximum(high, other_high) - torch.minimum(low, other_low)
     offset = ((other_low - low) + (other_high - high)) / 2

@@ -115,7 +115,7 @@ class ConvArguments(Operation):
     pads_channels: bool = False
     has_constant_scales: bool = False  # so that they may go into a snapshot of the weight
     recipes: Sequence[Any] = ()  # one for each source, or none
-    offers_recipe: bool = False
+    returns_recipe: bool = False
 
     def operands(self) -> tuple[Any, ...]:
         """FIRST_MAP of them, then each source's map, each one's recipe, and any scales."""
@@ -187,7 +187,8 @@ def check(
     sources: Sequence[Source], weight: Tensor, geometry: Geometry, dtypes: Sequence[torch.dtype]
 ) -> None:
     """Expects that the first source is a map."""
-    first, channels = sources[0].tensor, sources[0].tensor.shape[1]
+    first = sources[0].tensor
+    channels = sources[0].tensor.shape[1]
     height, width = sources[0].size
     for i, source in enumerate(sources[1:], 1):
         check_map(f"x[{i}]", tensor := source.tensor)

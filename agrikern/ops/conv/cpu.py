@@ -40,7 +40,8 @@ def _filter(weight: Tensor) -> tuple[int, ...]:
 
 def _turned_filter(weight: Tensor) -> tuple[int, ...]:
     """With its input and output channels swapped, and its taps reversed."""
-    (outputs, inputs, *kernel), (output, input_, *taps) = weight.shape, weight.stride()
+    (outputs, inputs, *kernel) = weight.shape
+    (output, input_, *taps) = weight.stride()
     return (native.address(weight), inputs, outputs, *kernel, input_, output, *taps, True)
 
 
@@ -130,7 +131,7 @@ def bind_forward(
         inputs = []
         for x, (x_layout, upsample) in zip(maps, layouts, strict=True):
             inputs.append(((x.data_ptr(), *x_layout), upsample))
-        args = EpilogueArgs(epilogue, 0 if gains is None else native.whole(gains))
+        args = EpilogueArgs(epilogue, 0 if gains is None else native.dense_floats(gains))
         added = (0 if residual is None else residual.data_ptr(), *residual_layout)
         out = new_output()
         written = (out.data_ptr(), *out_layout)
@@ -152,7 +153,9 @@ def backward(
     if x.dtype is not torch.float32:
         if _has_dot(x.dtype):
             return pytorch.backward(grad, x, weight, geometry, needs_grad_x, needs_grad_weight)
-        grad, x, weight = channels_last(widened(grad)), channels_last(widened(x)), widened(weight)
+        grad = channels_last(widened(grad))
+        x = channels_last(widened(x))
+        weight = widened(weight)
     grad_x = grad_weight = None
     grad_view = view(grad)
     shape = weight.shape
@@ -174,9 +177,11 @@ def _input_gradient(
     weight: Shape, geometry: Geometry, x: Shape, winograd: bool
 ) -> tuple[object, int] | None:
     """The geometry and algorithm of a conv with the turned filter, where a kernel covers it."""
-    (pad_y, pad_x), (step_y, step_x) = geometry.padding, geometry.dilation
+    (pad_y, pad_x) = geometry.padding
+    (step_y, step_x) = geometry.dilation
     padding = step_y * (weight[2] - 1) - pad_y, step_x * (weight[3] - 1) - pad_x
-    full, turned = geometry._replace(padding=padding), (weight[1], weight[0], *weight[2:])
+    full = geometry._replace(padding=padding)
+    turned = (weight[1], weight[0], *weight[2:])
     if geometry.stride == (1, 1) and min(padding) >= 0:
         return full[:3], WINOGRAD if prefers_winograd(turned, full, x) else DIRECT
     if winograd and geometry.stride == (2, 2) and padding == geometry.dilation in ((1, 1), (3, 3)):

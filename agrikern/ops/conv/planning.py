@@ -16,7 +16,7 @@ from agrikern.ops.depthwise import plan_depthwise
 from agrikern.ops.norm import with_operands
 from agrikern.ops.norm_act import NormAct, adding_afterwards, fits
 from agrikern.ops.operation import Run
-from agrikern.runtime.backend import needs_graph, side_for
+from agrikern.runtime.backend import backend_for, needs_graph
 from agrikern.runtime.maps import MapSpec, matmul_dtypes
 
 
@@ -99,7 +99,7 @@ def _after_joining(call: ConvArguments) -> Run | None:
 
 def _on_the_coarse_map(call: ConvArguments) -> Run | None:
     x = call.sources[0].tensor
-    if side_for(x) == "reference":
+    if backend_for(x) == "reference":
         return None
     stacked = call.filter.phases or Filter(phases.phase_weight(call.filter.weight))
     coarse = ConvArguments(
@@ -111,7 +111,7 @@ def _on_the_coarse_map(call: ConvArguments) -> Run | None:
     )
     convolve = plan_dense(coarse) or partial(reference.conv_bn_act, coarse.blank())
     z = _sample(x, call.result_shape, x, call.filter.weight, call.bias)
-    tail = NormAct(z, call.norm, call.activation, call.residual, offers_recipe=call.offers_recipe)
+    tail = NormAct(z, call.norm, call.activation, call.residual, returns_recipe=call.returns_recipe)
     finish = None
     if has_second_pass(call):
         settings = with_operands(call.norm, None, None, None, None, None)

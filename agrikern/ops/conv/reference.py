@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from agrikern.ops.conv.arguments import FIRST_MAP, ConvArguments, Source
+from agrikern.ops.nam_gate.reference import apply_gate
 from agrikern.ops.norm import with_operands
 from agrikern.ops.norm_act.reference import batch_norm_act
-from agrikern.ops.norm_gate.reference import apply_gate
 
 
 def join(sources: Sequence[Source]) -> Tensor:

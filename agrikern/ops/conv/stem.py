@@ -108,7 +108,8 @@ class BoundStem:
     def __init__(self, x: MapSpec, filter_: Filter, geometry: Geometry, out: MapSpec) -> None:
         channels, colors, filter_height, filter_width = filter_.weight.shape
         batch, _, out_height, out_width = out.shape
-        (step_y, step_x), (pad_y, pad_x) = geometry.stride, geometry.padding
+        (step_y, step_x) = geometry.stride
+        (pad_y, pad_x) = geometry.padding
         group = STEP // step_x
         run = max(power_of_two((group - 1) * step_x + filter_width), STEP)
         height = x.shape[2] + 2 * pad_y

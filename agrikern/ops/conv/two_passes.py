@@ -12,7 +12,7 @@ from torch import Tensor
 from agrikern.ops import recompute
 from agrikern.ops.activation import IDENTITY
 from agrikern.ops.autograd import Gradients, first_order, only_needed, with_strides_of
-from agrikern.ops.conv.arguments import ConvArguments, Geometry
+from agrikern.ops.conv.arguments import FIRST_MAP, ConvArguments, Geometry
 from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import NO_EPILOGUE, SAVED, Epilogue, Parts
 from agrikern.ops.norm_act.bound import BoundNorm, as_planned
@@ -111,7 +111,7 @@ class _Plan:
     conv: BoundConv
     norm: BoundNorm | None  # None where nothing follows the conv
     with_input: _WithInput | None
-    offers_recipe: bool
+    returns_recipe: bool
 
 
 def plan_in_two_passes(
@@ -130,13 +130,13 @@ def plan_in_two_passes(
         with_input = _WithInput(kernels, conv.sources[0], residual, out)
     elif kernels:
         norm = BoundNorm(kernels, conv.z, call.norm, call.activation, residual, parts=conv.parts)
-    offers = bool(norm and call.offers_recipe and recompute.is_worth_recomputing(conv.z))
-    plan = _Plan(conv, norm, with_input, offers)
+    returns_recipe = bool(norm and call.returns_recipe and recompute.is_worth_recomputing(conv.z))
+    plan = _Plan(conv, norm, with_input, returns_recipe)
     apply = direct_apply(_ConvNormAct)
 
     def run(*operands: Any) -> Any:
         y, _, recipe = apply(plan, *operands)
-        return (y, recipe) if offers else y
+        return (y, recipe) if returns_recipe else y
 
     return run
 
@@ -195,8 +195,9 @@ class _ConvNormAct(torch.autograd.Function):
             return only_needed(ctx, ())
         plan: _Plan = ctx.plan
         weight, z, *kept = saved
-        _, needs_grad_weight, needs_grad_bias, *needs = ctx.needs_input_grad
-        needs_grad_maps = needs[7 : 7 + len(plan.conv.sources)]
+        _plan, *needs = ctx.needs_input_grad
+        needs_grad_weight, needs_grad_bias, *_others = needs
+        needs_grad_maps = needs[FIRST_MAP : FIRST_MAP + len(plan.conv.sources)]
 
         grad = plan.conv.convert_gradient(grad)
         direct, grad_z = grad.chunk(2, 1) if plan.with_input else (None, grad)

@@ -9,7 +9,7 @@ from agrikern.ops.autograd import with_strides_of
 from agrikern.ops.coordinate.arguments import CoordinateGate, Strips
 from agrikern.runtime import native
 from agrikern.runtime.maps import MapSpec
-from agrikern.runtime.native import fresh_view, new_floats, view, whole
+from agrikern.runtime.native import dense_floats, fresh_view, new_floats, view
 
 
 def _matrix(weight: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class BoundCoordinates:
         """The strips' means, and the first conv of them."""
         means = self._new_strips()
         squeezed = self._new_hidden()
-        native.call("strip_means", view(x, self._dtype), whole(means))
+        native.call("strip_means", view(x, self._dtype), dense_floats(means))
         _conv(means, gate.squeeze, gate.squeeze_bias, out=_as_matrix(squeezed))
         return means, squeezed
 
@@ -68,7 +68,7 @@ class BoundCoordinates:
         _conv(rows, gate.rows, gate.rows_bias, out=row_logits)
         _conv(columns, gate.columns, gate.columns_bias, out=column_logits)
         out = self._new_map()
-        native.call("apply_strip_gates", view(x, self._dtype), whole(gates), fresh_view(out))
+        native.call("apply_strip_gates", view(x, self._dtype), dense_floats(gates), fresh_view(out))
         return out, gates
 
     def gate_gradients(
@@ -77,7 +77,7 @@ class BoundCoordinates:
         """Of the gates' logits, and of the hidden map."""
         grad_logits = self._new_strips()
         maps = view(grad, self._dtype), view(x, self._dtype)
-        native.call("strip_logit_gradient", *maps, whole(gates), whole(grad_logits))
+        native.call("strip_logit_gradient", *maps, dense_floats(gates), dense_floats(grad_logits))
         grad_hidden = self._new_hidden()
         of_rows, of_columns = self._split(grad_logits)
         to_rows, to_columns = self._split(_as_matrix(grad_hidden))
@@ -91,7 +91,7 @@ class BoundCoordinates:
         grad_means = self._new_strips()
         torch.mm(_as_matrix(grad_squeezed), _matrix(gate.squeeze), out=grad_means)
         grad_x = self._new_map()
-        inputs = view(grad, self._dtype), whole(gates), whole(grad_means)
+        inputs = view(grad, self._dtype), dense_floats(gates), dense_floats(grad_means)
         native.call("strip_input_gradient", *inputs, fresh_view(grad_x))
         return grad_x
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from agrikern.ops.criss_cross.reference import split
 from agrikern.runtime import native
 from agrikern.runtime.maps import MapSpec, cast, new_map
-from agrikern.runtime.native import new_floats, view, whole
+from agrikern.runtime.native import dense_floats, new_floats, view
 
 MAX_SIDE = 2048  # each worker holds three side × side matrices
 
@@ -48,8 +48,10 @@ class BoundCrissCross:
         *qkv, residual = _widened(q, k, v, residual)
         out = new_map(softmaxes, v.shape)
         attended = new_map(out) if self._keep else out
-        inputs = tuple(map(view, qkv)), whole(scale), view(residual)
-        native.call("criss_cross_forward", *inputs, view(attended), whole(softmaxes), view(out))
+        inputs = tuple(map(view, qkv)), dense_floats(scale), view(residual)
+        native.call(
+            "criss_cross_forward", *inputs, view(attended), dense_floats(softmaxes), view(out)
+        )
         return cast(out, self._dtype), attended, softmaxes
 
     def backward(
@@ -66,7 +68,7 @@ class BoundCrissCross:
         deltas = new_floats(*softmaxes.shape[:3])  # Σ grad · attended of each pixel
         scale = native.floats(gamma)
         upstream, *qkv = _widened(grad, *split(maps, self._depth))
-        inputs = view(upstream), tuple(map(view, qkv)), whole(scale), view(attended)
-        outputs = whole(deltas), tuple(map(view, split(grads, self._depth)))
-        native.call("criss_cross_backward", *inputs, whole(softmaxes), *outputs)
+        inputs = view(upstream), tuple(map(view, qkv)), dense_floats(scale), view(attended)
+        outputs = dense_floats(deltas), tuple(map(view, split(grads, self._depth)))
+        native.call("criss_cross_backward", *inputs, dense_floats(softmaxes), *outputs)
         return None if gamma is None else deltas.sum().view(gamma.shape), grad, grads

@@ -37,28 +37,39 @@ def forward_kernel(q, k, v, residual, gamma, attended, of_rows, softmaxes, out,
                    q_stride, k_stride, v_stride, residual_stride, length, step, depth, channels,
                    KEEP: tl.constexpr, COLUMN: tl.constexpr, ALIGN_D: tl.constexpr, ALIGN: tl.constexpr, TF32: tl.constexpr,
                    BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
-    q_stride, k_stride, depth = multiple_of(q_stride, ALIGN_D), multiple_of(k_stride, ALIGN_D), multiple_of(depth, ALIGN_D)
-    v_stride, residual_stride, channels = multiple_of(v_stride, ALIGN), multiple_of(residual_stride, ALIGN), multiple_of(channels, ALIGN)
+    q_stride = multiple_of(q_stride, ALIGN_D)
+    k_stride = multiple_of(k_stride, ALIGN_D)
+    depth = multiple_of(depth, ALIGN_D)
+    v_stride = multiple_of(v_stride, ALIGN)
+    residual_stride = multiple_of(residual_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     blocks = tl.cdiv(length, BLOCK)
-    first, i = first_pixel(tl.program_id(0) // blocks, length, step), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    p, d, c = first + i.to(tl.int64) * step, tl.arange(0, BLOCK_D), block_range(1, BLOCK_C)
+    first = first_pixel(tl.program_id(0) // blocks, length, step)
+    i = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    p = first + i.to(tl.int64) * step
+    d = tl.arange(0, BLOCK_D)
+    c = block_range(1, BLOCK_C)
     mask = (i < length)[:, None] & (c < channels)[None, :]
     queries = load_line(q, q_stride, p, i < length, d, depth)
     if COLUMN:
-        top, total = tl.load(of_rows + 2 * p, i < length, other=0.0), tl.load(of_rows + 2 * p + 1, i < length, other=1.0)
+        top = tl.load(of_rows + 2 * p, i < length, other=0.0)
+        total = tl.load(of_rows + 2 * p + 1, i < length, other=1.0)
         o = load_tile(attended, channels, p, c, mask) * total[:, None]
     else:
-        top, total = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        top = tl.full((BLOCK,), -float("inf"), tl.float32)
+        total = tl.zeros((BLOCK,), tl.float32)
         o = tl.zeros((BLOCK, BLOCK_C), tl.float32)
     for offset in range(0, length, BLOCK):
         j = offset + tl.arange(0, BLOCK)
         others = first + j.to(tl.int64) * step
         logits = masked_logits(queries, load_line(k, k_stride, others, j < length, d, depth), i, j, length, COLUMN, TF32)
         higher = tl.maximum(top, tl.max(logits, 1))
-        weights, carry = tl.exp(logits - higher[:, None]), tl.exp(top - higher)
+        weights = tl.exp(logits - higher[:, None])
+        carry = tl.exp(top - higher)
         values = load_line(v, v_stride, others, j < length, c, channels)
         o = dot(weights.to(values.dtype), values, o * carry[:, None], TF32)
-        top, total = higher, total * carry + tl.sum(weights, 1)
+        top = higher
+        total = total * carry + tl.sum(weights, 1)
     o /= total[:, None]
     if tl.program_id(1) == 0:
         state = (softmaxes if COLUMN else of_rows) + 2 * p
@@ -78,7 +89,8 @@ def forward_kernel(q, k, v, residual, gamma, attended, of_rows, softmaxes, out,
 def delta_kernel(grad, grad_stride, ALIGN: tl.constexpr, attended, narrow, deltas, partial, pixels, channels,
                  BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # δ = Σ grad · attended of each pixel, whose sum is γ's gradient. `narrow` gets grad in its own dtype.
-    grad_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(channels, ALIGN)
+    grad_stride = multiple_of(grad_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     p = block_range(0, BLOCK_P)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for offset in range(0, channels, BLOCK_C):
@@ -112,33 +124,46 @@ def backward_kernel(grad, grad_stride, ALIGN: tl.constexpr, q, k, v, gamma, soft
                     WHOLE: tl.constexpr, ALIGN_D: tl.constexpr, TF32: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_C: tl.constexpr):
     # dS = P ⊙ (g·vᵀ − δ), dq = γ·dS·k, dk = γ·dSᵀ·q and dv = γ·Pᵀ·g.
     # A program has a whole line, so it works out each score once and nothing is added from two places.
-    q_stride, k_stride, grad_qk_stride, depth = multiple_of(q_stride, ALIGN_D), multiple_of(k_stride, ALIGN_D), multiple_of(grad_qk_stride, ALIGN_D), multiple_of(depth, ALIGN_D)
-    grad_stride, v_stride, grad_v_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(v_stride, ALIGN), multiple_of(grad_v_stride, ALIGN), multiple_of(channels, ALIGN)
+    q_stride = multiple_of(q_stride, ALIGN_D)
+    k_stride = multiple_of(k_stride, ALIGN_D)
+    grad_qk_stride = multiple_of(grad_qk_stride, ALIGN_D)
+    depth = multiple_of(depth, ALIGN_D)
+    grad_stride = multiple_of(grad_stride, ALIGN)
+    v_stride = multiple_of(v_stride, ALIGN)
+    grad_v_stride = multiple_of(grad_v_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     scale = 1.0
     if gamma is not None:
         scale = tl.load(gamma).to(tl.float32)
         if tl.program_id(0) + is_column == 0:
             tl.store(grad_gamma, sum_all(partial, partials).to(grad_gamma.dtype.element_ty))
-    first, d = first_pixel(tl.program_id(0), length, step), tl.arange(0, BLOCK_D)
+    first = first_pixel(tl.program_id(0), length, step)
+    d = tl.arange(0, BLOCK_D)
     tiles = 1 if WHOLE else tl.cdiv(length, BLOCK)
     for pair in range(tiles * tiles):
-        key_tile, query_tile = pair // tiles, pair % tiles
-        i, j = query_tile * BLOCK + tl.arange(0, BLOCK), key_tile * BLOCK + tl.arange(0, BLOCK)
-        at_i, at_j = first + i.to(tl.int64) * step, first + j.to(tl.int64) * step
+        key_tile = pair // tiles
+        query_tile = pair % tiles
+        i = query_tile * BLOCK + tl.arange(0, BLOCK)
+        j = key_tile * BLOCK + tl.arange(0, BLOCK)
+        at_i = first + i.to(tl.int64) * step
+        at_j = first + j.to(tl.int64) * step
         products = tl.zeros((BLOCK, BLOCK), tl.float32)
         for offset in range(0, channels, BLOCK_C):
             c = offset + tl.arange(0, BLOCK_C)
             values = load_line(v, v_stride, at_j, j < length, c, channels)
             products = dot(load_line(grad, grad_stride, at_i, i < length, c, channels), tl.trans(values), products, TF32)
-        queries, keys = load_line(q, q_stride, at_i, i < length, d, depth), load_line(k, k_stride, at_j, j < length, d, depth)
+        queries = load_line(q, q_stride, at_i, i < length, d, depth)
+        keys = load_line(k, k_stride, at_j, j < length, d, depth)
         top = tl.load(softmaxes + 2 * at_i, i < length, other=float("inf"))
         share = 1 / tl.load(softmaxes + 2 * at_i + 1, i < length, other=1.0)
         weights = tl.exp(masked_logits(queries, keys, i, j, length, is_column, TF32) - top[:, None]) * share[:, None]
         ds = (weights * (products - tl.load(deltas + at_i, i < length, other=0.0)[:, None])).to(keys.dtype)
         rounded = weights.to(keys.dtype)
-        opens, closes = key_tile + is_column == 0, (key_tile == tiles - 1) & (is_column != 0)
+        opens = key_tile + is_column == 0
+        closes = (key_tile == tiles - 1) & (is_column != 0)
         accumulate(scale * dot(ds, keys, None, TF32), grad_q, carried_q, grad_qk_stride, at_i, i < length, d, depth, opens, closes)
-        opens, closes = query_tile + is_column == 0, (query_tile == tiles - 1) & (is_column != 0)
+        opens = query_tile + is_column == 0
+        closes = (query_tile == tiles - 1) & (is_column != 0)
         accumulate(scale * dot(tl.trans(ds), queries, None, TF32), grad_k, carried_k, grad_qk_stride, at_j, j < length, d, depth, opens, closes)
         # A second loop reads g again, from the cache, so that P and g·vᵀ need not share the registers.
         for offset in range(0, channels, BLOCK_C):

@@ -16,10 +16,12 @@ def split(maps: Sequence[Tensor], depth: int) -> Sequence[Tensor]:
 def criss_cross_attention(
     q: Tensor, k: Tensor, v: Tensor, gamma: Tensor | None, residual: Tensor | None
 ) -> Tensor:
-    height, wide = q.shape[2], torch.promote_types(q.dtype, torch.float32)
+    height = q.shape[2]
+    wide = torch.promote_types(q.dtype, torch.float32)
     # Unscaled logits overflow half precision.
     with without_autocast(q):
-        q, k = q.to(wide), k.to(wide)
+        q = q.to(wide)
+        k = k.to(wide)
         column = torch.einsum("bdyx,bdix->byxi", q, k)
         row = torch.einsum("bdyx,bdyj->byxj", q, k)
     positions = torch.arange(height, device=q.device)

@@ -18,7 +18,8 @@ def case(
         return decode_boxes(maps, self.anchors, self.strides)
 
     def module() -> nn.Module:
-        head, levels = Call(call), len(sizes)
+        head = Call(call)
+        levels = len(sizes)
         head.register_buffer(
             "anchors", 10 + 7.0 * torch.arange(levels * count * 2).view(levels, count, 2)
         )

@@ -5,7 +5,7 @@ from agrikern.ops.norm import Epilogue
 from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.runtime import native
 from agrikern.runtime.maps import new_map
-from agrikern.runtime.native import fresh_view, view, whole
+from agrikern.runtime.native import dense_floats, fresh_view, view
 
 
 def _halves(wide: tuple[int, ...], x: Tensor) -> tuple[tuple[int, ...], ...]:
@@ -53,7 +53,7 @@ def input_gradient(
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, stride: int) -> Tensor:
     out = native.new_floats(*weight.shape)
     maps = view(grad, x.dtype), view(x, x.dtype)
-    native.call("depthwise_weight_gradient", *maps, (0, weight.shape[2], stride), whole(out))
+    native.call("depthwise_weight_gradient", *maps, (0, weight.shape[2], stride), dense_floats(out))
     return out
 
 

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from agrikern.runtime import native
 from agrikern.runtime.maps import MapSpec
-from agrikern.runtime.native import new_floats, view, whole
+from agrikern.runtime.native import dense_floats, new_floats, view
 
 
 class BoundEca:
@@ -20,8 +20,14 @@ class BoundEca:
         means = new_floats(*self._planes)
         gate = new_floats(*self._planes)
         out = self._new_map()
-        inputs = view(x, x.dtype), (whole(taps), whole(shift), self._size), native.spans_of(x)
-        native.call("eca_forward", *inputs, whole(means), whole(gate), native.fresh_view(out))
+        inputs = (
+            view(x, x.dtype),
+            (dense_floats(taps), dense_floats(shift), self._size),
+            native.spans_of(x),
+        )
+        native.call(
+            "eca_forward", *inputs, dense_floats(means), dense_floats(gate), native.fresh_view(out)
+        )
         return out, means, gate
 
     def backward(
@@ -40,7 +46,12 @@ class BoundEca:
         grad_weight = new_floats(1, 1, self._size)
         grad_bias = None if bias is None else new_floats(1)
         maps = view(grad, x.dtype), view(x, x.dtype)
-        inputs = (whole(taps), 0, self._size), native.spans_of(x), whole(means), whole(gate)
-        outputs = whole(grad_weight), whole(grad_bias), view(grad_x, x.dtype)
+        inputs = (
+            (dense_floats(taps), 0, self._size),
+            native.spans_of(x),
+            dense_floats(means),
+            dense_floats(gate),
+        )
+        outputs = dense_floats(grad_weight), dense_floats(grad_bias), view(grad_x, x.dtype)
         native.call("eca_backward", *maps, *inputs, *outputs)
         return grad_x, grad_weight, grad_bias

@@ -109,8 +109,10 @@ class _Encoding(torch.autograd.Function):
         x, codewords, scale, distances, weights, masses = saved
         wide = _widened(x)
         with without_autocast(x):
-            pixels, grad_x = pixel_rows(wide), new_map(wide)
-            terms, offsets = (pixels @ grad.mT).contiguous(), (grad * codewords).sum(2).contiguous()
+            pixels = pixel_rows(wide)
+            grad_x = new_map(wide)
+            terms = (pixels @ grad.mT).contiguous()
+            offsets = (grad * codewords).sum(2).contiguous()
             mixed = ctx.kernels.backward(wide, offsets, scale, distances, weights, terms, grad_x)
             pixel_rows(grad_x).baddbmm_(mixed, torch.cat((grad, -2 * codewords.expand_as(grad)), 1))
             of_distances = mixed[:, :, len(scale) :]

@@ -17,7 +17,8 @@ BLOCK_C = 64
 @triton.jit(do_not_specialize=["pixels"])
 def assign_kernel(x, x_stride, code_norms, scale, distances, weights, pixels, channels, codes,
                   BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr):
-    p, k = block_range(0, BLOCK_P), tl.arange(0, BLOCK_K)
+    p = block_range(0, BLOCK_P)
+    k = tl.arange(0, BLOCK_K)
     squares = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for start in range(0, channels, BLOCK_C):
         c = start + tl.arange(0, BLOCK_C)
@@ -35,7 +36,8 @@ def assign_kernel(x, x_stride, code_norms, scale, distances, weights, pixels, ch
 def backward_kernel(x, x_stride, offsets, scale, distances, weights, terms, mixed, grad_x, area, pixels, channels, codes,
                     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_K: tl.constexpr):
     # dA = x·G − D·G,  dL = A ⊙ (dA − Σ A·dA),  dδ = dL ⊙ s,  ds = Σ dL ⊙ δ.
-    p, k = block_range(0, BLOCK_P), tl.arange(0, BLOCK_K)
+    p = block_range(0, BLOCK_P)
+    k = tl.arange(0, BLOCK_K)
     mask = (p < pixels)[:, None] & (k < codes)[None, :]
     weight = load_tile(weights, codes, p, k, mask)
     of_weight = load_tile(terms, codes, p, k, mask) - load_tile(offsets, codes, p // area, k, mask)
@@ -57,7 +59,8 @@ def refusal(x: Tensor, codes: int) -> str | None:
 
 
 def _run(kernel: triton.JITFunction, x: Tensor, codes: int, *arguments: Tensor | int) -> None:
-    pixels, width = x.numel() // x.shape[1], power_of_two(codes)
+    pixels = x.numel() // x.shape[1]
+    width = power_of_two(codes)
     rows = 1024 // max(width, BLOCK_C)
     sizes = pixels, x.shape[1], codes, rows, BLOCK_C, width
     launch(kernel, (ceil_div(pixels, rows),), x, *map_args(x), *arguments, *sizes)

@@ -8,7 +8,8 @@ from agrikern.runtime.maps import widened
 def soft_encoding(x: Tensor, codewords: Tensor, scale: Tensor) -> Tensor:
     dtype = torch.promote_types(x.dtype, codewords.dtype)
     with without_autocast(x):
-        pixels, codewords = widened(x).flatten(2).transpose(1, 2), widened(codewords)
+        pixels = widened(x).flatten(2).transpose(1, 2)
+        codewords = widened(codewords)
         distances = pixels.square().sum(2, keepdim=True) + (
             codewords.square().sum(1) - 2 * (pixels @ codewords.t())
         )

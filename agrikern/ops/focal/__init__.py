@@ -34,11 +34,13 @@ def focal_loss(
         check_floating("logits", logits)
         check_tensor("targets", targets, logits.shape, logits.device, FLOATING)
     z = widened(logits)
-    t, dtype = targets.to(z.dtype), z.dtype if autocast_dtype(z) else logits.dtype
+    t = targets.to(z.dtype)
+    dtype = z.dtype if autocast_dtype(z) else logits.dtype
     unless = "the targets need a gradient" if needs_graph(targets) else None
     kernels = None if traced else OP.kernels(z, unless=unless)
     if kernels is None:
         return reduce(reference.focal_loss(z, t, focus), reduction, dtype)
-    t, flat = t.contiguous().view(-1), z.contiguous().view(-1)
+    t = t.contiguous().view(-1)
+    flat = z.contiguous().view(-1)
     losses = WithSlopes.apply(lambda x: kernels.forward(x, t, focus), flat)
     return reduce(losses.view(z.shape), reduction, dtype)

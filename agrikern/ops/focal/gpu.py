@@ -24,11 +24,14 @@ def log1p(x):
 def focal_kernel(logits, targets, losses, slopes, count, gamma, positive, negative, pos_weight,
                  FOCAL: tl.constexpr, BLOCK: tl.constexpr):
     i = block_range(0, BLOCK)
-    z, t = tl.load(logits + i, i < count, other=0.0), tl.load(targets + i, i < count, other=0.0)
+    z = tl.load(logits + i, i < count, other=0.0)
+    t = tl.load(targets + i, i < count, other=0.0)
     # p = σ(z) and q = 1 − p, neither of them by a subtraction.
     e = tl.exp(-tl.abs(z))
-    p, q = tl.where(z > 0, 1.0, e) / (1 + e), tl.where(z > 0, e, 1.0) / (1 + e)
-    yes, no = t * pos_weight, 1 - t
+    p = tl.where(z > 0, 1.0, e) / (1 + e)
+    q = tl.where(z > 0, e, 1.0) / (1 + e)
+    yes = t * pos_weight
+    no = 1 - t
     loss = yes * (log1p(e) - tl.where(z > 0, 0.0, z)) + no * (log1p(e) + tl.where(z > 0, z, 0.0))
     slope = no * p - yes * q
     if FOCAL:
@@ -43,7 +46,8 @@ def focal_kernel(logits, targets, losses, slopes, count, gamma, positive, negati
 
 
 def forward(logits: Tensor, targets: Tensor, focus: Focus) -> tuple[Tensor, Tensor]:
-    count, outputs = len(logits), (torch.empty_like(logits), torch.empty_like(logits))
+    count = len(logits)
+    outputs = (torch.empty_like(logits), torch.empty_like(logits))
     arguments = logits, targets, *outputs, count, *focus, focus.gamma != 0, BLOCK
     launch(focal_kernel, (ceil_div(count, BLOCK),), logits, *arguments)
     return outputs

@@ -100,7 +100,8 @@ class _Gates(torch.autograd.Function):
                 logits = plan.norm.forward(logits, epilogue, None, plan.norm.new_output())
             saved = saved._replace(planes=planes, logits=logits)
         # The running statistics are left out: the next batch changes them.
-        ctx.save_for_backward(x, *weights[:8])
+        *parameters, _mean, _var, _batches = weights
+        ctx.save_for_backward(x, *parameters)
         ctx.plan = plan
         ctx.gates = saved
         return bound.apply(x, saved)

@@ -33,11 +33,14 @@ def note_ties(ties, is_max, position, SHARED: tl.constexpr):
 @triton.jit(do_not_specialize=["area"])
 def logit_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, gate, planes, logits, grad_logits, ties, x_stride, area, channels,
                           MAX_PLANE: tl.constexpr, SHARED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    grad_stride, x_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    grad_stride = multiple_of(grad_stride, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     p = image * area + cell
     best = tl.load(planes + (image * 2 + MAX_PLANE) * area + cell, exists, other=0.0)[:, None]
-    sums, found = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), no_ties(BLOCK_P, BLOCK_C, SHARED)
+    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    found = no_ties(BLOCK_P, BLOCK_C, SHARED)
     for offset in range(0, channels, BLOCK_C):
         c = offset + tl.arange(0, BLOCK_C)
         mask = exists[:, None] & (c < channels)[None, :]
@@ -54,10 +57,12 @@ def conv_gradient_kernel(grad_logits, planes, weight, strides, grad_planes, part
                          SIZE: tl.constexpr, TAPS: tl.constexpr, BLOCK_P: tl.constexpr):
     # One mirrored window of the logits' gradient serves both planes and both gradients.
     # `partial` has a row for each tap and a last one for the bias, and a column for each program.
-    area, tap = height * width, tl.arange(0, TAPS)
+    area = height * width
+    tap = tl.arange(0, TAPS)
     image, cell, exists = image_block(area, BLOCK_P)
     windows = load_windows(grad_logits + image * area, cell, exists, height, width, -1, SIZE, TAPS)
-    column, columns = partial + tl.program_id(0), tl.num_programs(0).to(tl.int64)
+    column = partial + tl.program_id(0)
+    columns = tl.num_programs(0).to(tl.int64)
     for plane in tl.static_range(2):
         here = (image * 2 + plane) * area + cell
         tl.store(grad_planes + here, tl.sum(windows * load_taps(weight, strides, plane, SIZE, TAPS), 1), exists)
@@ -71,7 +76,8 @@ def inner_gradient(g, inner, logits, planes, grad_planes, ties, image, cell, exi
                    MAX_PLANE: tl.constexpr, SHARED: tl.constexpr):
     """The gradient of a · x."""
     if logits is not None:
-        p, at_max = image * area + cell, (image * 2 + MAX_PLANE) * area + cell
+        p = image * area + cell
+        at_max = (image * 2 + MAX_PLANE) * area + cell
         tie = tl.load(ties + p, exists, other=1.0)[:, None]
         from_max = tl.load(grad_planes + at_max, exists, other=0.0)[:, None]
         if SHARED:
@@ -88,14 +94,19 @@ def gate_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, pooled, gate
                          partial, ties, x_stride, area, span, channels,
                          MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
                          BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    grad_stride, x_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    grad_stride = multiple_of(grad_stride, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
-    rows, c = tl.arange(0, BLOCK_P), block_range(1, BLOCK_C)
+    rows = tl.arange(0, BLOCK_P)
+    c = block_range(1, BLOCK_C)
     a = load_vector(gate + image * channels, c, channels, 0.0)
     best = load_vector(pooled + (image * 2 + 1) * channels, c, channels, 0.0)
-    sums, found = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), no_ties(BLOCK_P, BLOCK_C, SHARED)
+    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    found = no_ties(BLOCK_P, BLOCK_C, SHARED)
     for offset in range(0, count, BLOCK_P):
-        cell, exists = begin + offset + rows, offset + rows < count
+        cell = begin + offset + rows
+        exists = offset + rows < count
         mask = exists[:, None] & (c < channels)[None, :]
         value = load_tile(x, x_stride, image * area + cell, c, mask)
         g = load_tile(grad, grad_stride, image * area + cell, c, mask)
@@ -111,11 +122,15 @@ def input_gradient_kernel(grad, grad_stride, ALIGN: tl.constexpr, x, pooled, gat
                           grad_pooled, ties, grad_x, x_stride, area, channels,
                           MAX_PLANE: tl.constexpr, PIXEL_SHARED: tl.constexpr, SHARED: tl.constexpr,
                           BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    grad_stride, x_stride, channels = multiple_of(grad_stride, ALIGN), multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    grad_stride = multiple_of(grad_stride, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
-    p, c = image * area + cell, block_range(1, BLOCK_C)
+    p = image * area + cell
+    c = block_range(1, BLOCK_C)
     mask = exists[:, None] & (c < channels)[None, :]
-    value, a = load_tile(x, x_stride, p, c, mask), load_vector(gate + image * channels, c, channels, 0.0)
+    value = load_tile(x, x_stride, p, c, mask)
+    a = load_vector(gate + image * channels, c, channels, 0.0)
     g = load_tile(grad, grad_stride, p, c, mask)
     g = a * inner_gradient(g, a * value, logits, planes, grad_planes, pixel_ties, image, cell, exists, c, area, channels, MAX_PLANE, PIXEL_SHARED)
     if SHARED:

@@ -7,7 +7,7 @@ from agrikern.ops.gates.saved import LogitGradient, Saved
 from agrikern.runtime import native
 from agrikern.runtime.backend import without_autocast
 from agrikern.runtime.maps import MapSpec
-from agrikern.runtime.native import new_floats, view, whole
+from agrikern.runtime.native import dense_floats, new_floats, view
 
 
 class _Spatial:
@@ -20,7 +20,12 @@ class _Spatial:
         options = (
             (gate.weight.shape[2], gate.max_first, gate.share_ties) if gate else (1, False, False)
         )
-        self.fields = (*map(whole, self.tensors), *options, whole(planes), whole(logits))
+        self.fields = (
+            *map(dense_floats, self.tensors),
+            *options,
+            dense_floats(planes),
+            dense_floats(logits),
+        )
 
 
 class BoundGates:
@@ -32,9 +37,20 @@ class BoundGates:
         pooled = new_floats(batch, 2, channels)
         gate = new_floats(batch, channels)
         tensors = list(map(native.floats, mlp.tensors))
-        fields = *map(whole, tensors), mlp.first.shape[0], mlp.slope, mlp.with_max, mlp.hard_sigmoid
+        fields = (
+            *map(dense_floats, tensors),
+            mlp.first.shape[0],
+            mlp.slope,
+            mlp.with_max,
+            mlp.hard_sigmoid,
+        )
         native.call(
-            "channel_gate", view(x, x.dtype), fields, native.spans_of(x), whole(pooled), whole(gate)
+            "channel_gate",
+            view(x, x.dtype),
+            fields,
+            native.spans_of(x),
+            dense_floats(pooled),
+            dense_floats(gate),
         )
         return Saved(pooled, gate)
 
@@ -47,12 +63,12 @@ class BoundGates:
         planes = new_floats(batch, 2, height + border, width + border)
         logits = new_floats(batch, 1, height, width)
         args = _Spatial(spatial, planes, logits)
-        native.call("spatial_logits", view(x, x.dtype), whole(gate), args.fields)
+        native.call("spatial_logits", view(x, x.dtype), dense_floats(gate), args.fields)
         return planes, logits
 
     def apply(self, x: Tensor, saved: Saved) -> Tensor:
         out = self._new_map()
-        gates = whole(saved.gate), whole(saved.logits)
+        gates = dense_floats(saved.gate), dense_floats(saved.logits)
         native.call("apply_gates", view(x, x.dtype), *gates, view(out, x.dtype))
         return out
 
@@ -62,7 +78,13 @@ class BoundGates:
         found = LogitGradient(*new_floats(2, len(x), 1, *x.shape[2:]))
         args = _Spatial(spatial, saved.planes, saved.logits)
         maps = view(grad, x.dtype), view(x, x.dtype)
-        native.call("logit_gradient", *maps, whole(saved.gate), args.fields, *map(whole, found))
+        native.call(
+            "logit_gradient",
+            *maps,
+            dense_floats(saved.gate),
+            args.fields,
+            *map(dense_floats, found),
+        )
         return found
 
     def gradients(
@@ -82,12 +104,14 @@ class BoundGates:
         if spatial and logits.grad is not None:
             grad_planes, *conv_grads = _conv_gradients(x, spatial, args, logits.grad)
         maps = view(grad, x.dtype), view(x, x.dtype)
-        routed = whole(grad_planes), whole(logits.ties), channel.share_ties
-        fields = *maps, whole(saved.gate), whole(saved.pooled), args.fields, *routed
+        routed = dense_floats(grad_planes), dense_floats(logits.ties), channel.share_ties
+        fields = *maps, dense_floats(saved.gate), dense_floats(saved.pooled), args.fields, *routed
 
         spans = native.spans_of(x)
         partial_sums, partial_ties = new_floats(2, len(x), spans, x.shape[1])
-        native.call("gate_gradient", fields, spans, whole(partial_sums), whole(partial_ties))
+        native.call(
+            "gate_gradient", fields, spans, dense_floats(partial_sums), dense_floats(partial_ties)
+        )
         grad_pooled, mlp_grads = _mlp_gradients(partial_sums.sum(1), saved, channel)
         if not needs_grad_x:
             return [None, *mlp_grads, *conv_grads]
@@ -98,7 +122,11 @@ class BoundGates:
             grad_pooled[:, 1] /= ties
         grad_x = self._new_map()
         native.call(
-            "gated_input_gradient", fields, whole(grad_pooled), whole(ties), view(grad_x, x.dtype)
+            "gated_input_gradient",
+            fields,
+            dense_floats(grad_pooled),
+            dense_floats(ties),
+            view(grad_x, x.dtype),
         )
         return [grad_x, *mlp_grads, *conv_grads]
 
@@ -111,7 +139,7 @@ def _conv_gradients(
     padded = F.pad(grad_logits, (size // 2,) * 4).contiguous()
     grad_planes = new_floats(len(x), 2, *x.shape[2:])
     partial = new_floats(len(x), 2, size, size)
-    tensors = map(whole, (padded, grad_planes, partial))
+    tensors = map(dense_floats, (padded, grad_planes, partial))
     native.call("spatial_conv_gradient", view(x, x.dtype), args.fields, *tensors)
     grad_bias = None if spatial.bias is None else grad_logits.sum().view(1)
     return grad_planes, partial.sum(0, keepdim=True), grad_bias
@@ -121,11 +149,13 @@ def _mlp_gradients(
     grad_gate: Tensor, saved: Saved, mlp: ChannelGate
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The gradients of the pools, [B, 2, C], and of the MLP's tensors. All are a few kilobytes."""
-    a, pools = saved.gate, 1 + mlp.with_max
+    a = saved.gate
+    pools = 1 + mlp.with_max
     slope = ((a > 0) & (a < 1)) / 6 if mlp.hard_sigmoid else a * (1 - a)
     # One row per image and pool.
     grad = (grad_gate * slope).repeat_interleave(pools, 0)
-    inputs, first = saved.pooled[:, :pools].flatten(0, 1), mlp.first.flatten(1).float()
+    inputs = saved.pooled[:, :pools].flatten(0, 1)
+    first = mlp.first.flatten(1).float()
     second_grads: list[Tensor | None] = [None, None]
     with without_autocast(a):
         if mlp.second is not None:

@@ -21,7 +21,8 @@ from agrikern.ops.triton_vectors import LOADS, load_tiles
 @triton.jit(do_not_specialize=["area", "span"])
 def pool_kernel(x, partial, x_stride, area, span, channels, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # partial[image, span] = (sum, maximum)
-    x_stride, channels = multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, begin, count = image_span(area, span)
     c = block_range(1, BLOCK_C)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
@@ -38,7 +39,8 @@ def pool_kernel(x, partial, x_stride, area, span, channels, ALIGN: tl.constexpr,
 @triton.jit(do_not_specialize=["area"])
 def planes_kernel(x, gate, planes, x_stride, area, channels,
                   MAX_PLANE: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    x_stride, channels = multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
     sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     best = tl.full((BLOCK_P, BLOCK_C), -float("inf"), tl.float32)
@@ -86,9 +88,11 @@ def logits_kernel(planes, weight, strides, bias, logits, height, width, SIZE: tl
 
 @triton.jit(do_not_specialize=["area"])
 def apply_kernel(x, gate, logits, out, x_stride, area, channels, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    x_stride, channels = multiple_of(x_stride, ALIGN), multiple_of(channels, ALIGN)
+    x_stride = multiple_of(x_stride, ALIGN)
+    channels = multiple_of(channels, ALIGN)
     image, cell, exists = image_block(area, BLOCK_P)
-    p, c = image * area + cell, block_range(1, BLOCK_C)
+    p = image * area + cell
+    c = block_range(1, BLOCK_C)
     mask = exists[:, None] & (c < channels)[None, :]
     y = load_tile(x, x_stride, p, c, mask) * load_vector(gate + image * channels, c, channels, 0.0)
     if logits is not None:

@@ -52,7 +52,8 @@ def load_pair(vectors, c, channels):
 @triton.jit(do_not_specialize=["area", "spans"])
 def hidden_kernel(partial, first, pooled, parts, area, spans, channels, hidden,
                   SPANS: tl.constexpr, ALIGN: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_C: tl.constexpr):
-    channels, hidden = multiple_of(channels, ALIGN), multiple_of(hidden, ALIGN)
+    channels = multiple_of(channels, ALIGN)
+    hidden = multiple_of(hidden, ALIGN)
     c = block_range(1, BLOCK_C)
     mean = tl.sum(load_spans(partial, 2 * channels, spans, c, channels, 0.0, SPANS), 0) / area
     best = tl.max(load_spans(partial + channels, 2 * channels, spans, c, channels, -float("inf"), SPANS), 0)
@@ -76,7 +77,8 @@ def first_layer(parts, first_bias, h, hidden):
 def mlp_kernel(parts, first_bias, second, second_bias, before, active, gate, channels, hidden, slope,
                WITH_MAX: tl.constexpr, HARD: tl.constexpr, ALIGN: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_C: tl.constexpr):
     # `before` and `active` keep the hidden vectors on either side of the activation.
-    channels, hidden = multiple_of(channels, ALIGN), multiple_of(hidden, ALIGN)
+    channels = multiple_of(channels, ALIGN)
+    hidden = multiple_of(hidden, ALIGN)
     c = block_range(1, BLOCK_C)
     if second is None:
         of_mean, of_max = first_layer(parts, first_bias, c, hidden)
@@ -101,7 +103,8 @@ def mlp_kernel(parts, first_bias, second, second_bias, before, active, gate, cha
 def hidden_gradient_kernel(partial, partial_ties, gate, second, grad_logits, ties, parts, spans, channels, hidden,
                            WITH_MAX: tl.constexpr, HARD: tl.constexpr, SHARED: tl.constexpr,
                            SPANS: tl.constexpr, ALIGN: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_C: tl.constexpr):
-    channels, hidden = multiple_of(channels, ALIGN), multiple_of(hidden, ALIGN)
+    channels = multiple_of(channels, ALIGN)
+    hidden = multiple_of(hidden, ALIGN)
     c = block_range(1, BLOCK_C)
     row = tl.program_id(0).to(tl.int64) * channels
     a = load_row(gate + row, c, channels)
@@ -122,7 +125,8 @@ def pooled_gradient_kernel(parts, before, first, ties, grad_hidden, grad_pooled,
                            WITH_MAX: tl.constexpr, SHARED: tl.constexpr, ALIGN: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_C: tl.constexpr):
     # It writes `grad_hidden` if there is an activation, and otherwise reads it.
     # `grad_pooled` is what each pixel gets of the mean's gradient, and each maximum of its own.
-    channels, hidden = multiple_of(channels, ALIGN), multiple_of(hidden, ALIGN)
+    channels = multiple_of(channels, ALIGN)
+    hidden = multiple_of(hidden, ALIGN)
     c = block_range(1, BLOCK_C)
     of_mean = tl.zeros((BLOCK_C,), tl.float32)
     of_max = tl.zeros((BLOCK_C,), tl.float32)

@@ -70,13 +70,14 @@ class NormAct(Operation):
     residual: Tensor | None = None
     add: Callable[[Tensor, Tensor], Tensor] = add  # of the result and the residual
     recipe: Any = None  # of x
-    offers_recipe: bool = False
+    returns_recipe: bool = False
 
     def operands(self) -> tuple[Any, ...]:
         return self.x, self.residual, *norm_operands(self.norm), self.recipe
 
     def reference(self, x: Any, residual: Any, *rest: Any) -> Tensor:
-        y = reference.batch_norm_act(x, with_operands(self.norm, *rest[:5]), self.activation, None)
+        *norm, _recipe = rest
+        y = reference.batch_norm_act(x, with_operands(self.norm, *norm), self.activation, None)
         return y if residual is None else self.add(y, residual)
 
     def check(self) -> None:
@@ -97,17 +98,23 @@ class NormAct(Operation):
         bound = BoundNorm(kernels, z_spec, self.norm, self.activation, residual_spec)
 
         def infer(z: Tensor, residual: Tensor | None, *rest: Any) -> Tensor:
-            return bound.forward(z, bound.epilogue(z, *rest[:5]), residual, bound.new_output())
+            *norm, _recipe = rest
+            return bound.forward(z, bound.epilogue(z, *norm), residual, bound.new_output())
 
-        offers = self.offers_recipe and recompute.is_worth_recomputing(z_spec)
-        run = partial(direct_apply(_NormAct), bound, offers) if trains else infer
+        returns_recipe = self.returns_recipe and recompute.is_worth_recomputing(z_spec)
+        run = partial(direct_apply(_NormAct), bound, returns_recipe) if trains else infer
         return converting(run, [convert_z, convert_residual])
 
 
 class _NormAct(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, bound: BoundNorm, offers: bool, z: Tensor, residual: Tensor | None, *rest: Any
+        ctx: Any,
+        bound: BoundNorm,
+        returns_recipe: bool,
+        z: Tensor,
+        residual: Tensor | None,
+        *rest: Any,
     ) -> Any:
         *norm, recipe = rest
         epilogue = bound.epilogue(z, *norm)
@@ -117,7 +124,7 @@ class _NormAct(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         ctx.bound = bound
         ctx.packing = packing
-        return (y, (partial(_recompute, bound, packing), tensors)) if offers else y
+        return (y, (partial(_recompute, bound, packing), tensors)) if returns_recipe else y
 
     @staticmethod
     @first_order

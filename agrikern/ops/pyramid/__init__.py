@@ -68,7 +68,8 @@ class _PyramidPool(torch.autograd.Function):
     ) -> Tensor:
         out = kernels.forward(x, radii, cascade)
         ctx.save_for_backward(x, out if cascade else None)
-        ctx.kernels, ctx.options = kernels, (radii, cascade)
+        ctx.kernels = kernels
+        ctx.options = (radii, cascade)
         return out
 
     @staticmethod

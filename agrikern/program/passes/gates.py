@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from agrikern.ops.conv import Conv, phases
-from agrikern.ops.norm_gate import Nam, gate_table
+from agrikern.ops.nam_gate import Nam, gate_table
 from agrikern.program.ir import Node, Segment
 from agrikern.program.nodes import Call
 

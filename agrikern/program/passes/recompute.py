@@ -6,8 +6,8 @@ from typing import Any
 from agrikern.ops.atrous import SwitchableAtrous
 from agrikern.ops.conv import Conv
 from agrikern.ops.max_pool import MaxPool
+from agrikern.ops.nam_gate import Nam
 from agrikern.ops.norm_act import NormAct
-from agrikern.ops.norm_gate import Nam
 from agrikern.program.ir import Node, Segment, Value
 
 
@@ -39,7 +39,7 @@ def recompute_maps(segment: Segment) -> Segment:
             )
         if node.output in saved and _can_offer(op):
             recipes[node.output] = Value()
-            op = replace(op, offers_recipe=True)
+            op = replace(op, returns_recipe=True)
             outputs = (node.output, recipes[node.output])
         nodes.append(Node(op, outputs, node.block))
     return segment.with_nodes(nodes)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from agrikern.ops.norm_gate import Nam
+from agrikern.ops.nam_gate import Nam
 from agrikern.recognize.matchers.parts import loose_parameters, modules_of, one_map
 from agrikern.recognize.proposal import Proposal, Proven, Seen
 from agrikern.recognize.scope import Scope

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from agrikern.ops.energy import SimAM
+from agrikern.ops.simam_gate import SimAM
 from agrikern.recognize.matchers.parts import constants
 from agrikern.recognize.proposal import Proposal, Proven, Seen
 from agrikern.recognize.scope import Scope

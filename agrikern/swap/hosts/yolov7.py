@@ -39,7 +39,8 @@ def untrained_by_yolov7(model: nn.Module) -> list[str]:
 
 
 def notes(model: nn.Module) -> list[str]:
-    found, blocks = [], list(model.modules())
+    found = []
+    blocks = list(model.modules())
     is_yolov7 = any(map(_is_yolov7, blocks))
     if is_yolov7:
         found.append(

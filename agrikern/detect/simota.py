@@ -16,9 +16,11 @@ def assign(
 
     A GPU is waited for a few times a batch, and never for an image or a target.
     """
-    images, classes = targets[:, 0].long(), targets[:, 1].long()
+    images = targets[:, 0].long()
+    classes = targets[:, 1].long()
     of_candidate = images[candidates.target]
-    target_order, order = images.argsort(stable=True), of_candidate.argsort(stable=True)
+    target_order = images.argsort(stable=True)
+    order = of_candidate.argsort(stable=True)
     target_counts = torch.bincount(images).tolist()
     counts = torch.bincount(of_candidate, minlength=len(target_counts)).tolist()
 

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from agrikern.ops.autograd import first_order
 from agrikern.ops.dispatch import Op
-from agrikern.ops.energy import reference
 from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
 from agrikern.ops.operation import Operation, Run, converting
+from agrikern.ops.simam_gate import reference
 from agrikern.runtime.backend import needs_graph
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import check_map, new_map
 
-OP = Op("energy")
+OP = Op("simam_gate")
 
 
 def simam(x: Tensor, regularizer: float = 1e-4) -> Tensor:
@@ -52,7 +52,8 @@ class SimAM(Operation):
 class _SimAM(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: ModuleType, regularizer: float, x: Tensor) -> Tensor:
-        out, statistics = new_map(x), x.new_empty((len(x), 2, x.shape[1]), dtype=torch.float32)
+        out = new_map(x)
+        statistics = x.new_empty((len(x), 2, x.shape[1]), dtype=torch.float32)
         kernels.forward(x, regularizer, statistics, out)
         ctx.save_for_backward(x, statistics)
         ctx.kernels = kernels

@@ -1,16 +1,16 @@
 from torch import Tensor
 
 from agrikern.runtime import native
-from agrikern.runtime.native import view, whole
+from agrikern.runtime.native import dense_floats, view
 
 
 def forward(x: Tensor, regularizer: float, statistics: Tensor, out: Tensor) -> None:
     """`statistics` takes [B, 2, C]: each plane's mean, and its variance plus λ."""
     native.call(
-        "simam_forward", view(x, x.dtype), regularizer, whole(statistics), view(out, x.dtype)
+        "simam_forward", view(x, x.dtype), regularizer, dense_floats(statistics), view(out, x.dtype)
     )
 
 
 def backward(grad: Tensor, x: Tensor, statistics: Tensor, grad_x: Tensor) -> None:
     maps = view(grad, x.dtype), view(x, x.dtype)
-    native.call("simam_backward", *maps, whole(statistics), view(grad_x, x.dtype))
+    native.call("simam_backward", *maps, dense_floats(statistics), view(grad_x, x.dtype))

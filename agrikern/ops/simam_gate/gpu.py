@@ -24,7 +24,8 @@ def forward_kernel(x, x_stride, regularizer, statistics, out, area, channels, BL
     c = block_range(1, BLOCK_C)
     p, mask = plane_tile(0, area, c, channels, BLOCK_P)
     pivot = tl.sum(load_tile(x, x_stride, p, c, mask), 0) / tl.minimum(area, BLOCK_P)
-    sums, squares = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    sums = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    squares = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for offset in range(0, area, BLOCK_P):
         p, mask = plane_tile(offset, area, c, channels, BLOCK_P)
         d = tl.where(mask, load_tile(x, x_stride, p, c, mask) - pivot[None, :], 0.0)
@@ -32,7 +33,8 @@ def forward_kernel(x, x_stride, regularizer, statistics, out, area, channels, BL
         squares += d * d
     total = tl.sum(sums, 0)
     spread = tl.sum(squares, 0) - total * total / area
-    mean, variance = pivot + total / area, tl.where(spread < 0, 0.0, spread) / tl.maximum(area - 1, 1) + regularizer
+    mean = pivot + total / area
+    variance = tl.where(spread < 0, 0.0, spread) / tl.maximum(area - 1, 1) + regularizer
     mine = statistics + tl.program_id(0).to(tl.int64) * 2 * channels + c
     tl.store(mine, mean, c < channels)
     tl.store(mine + channels, variance, c < channels)
@@ -56,15 +58,19 @@ def recompute(grad, grad_stride, x, x_stride, mean, rate, p, c, mask):
 @triton.jit(do_not_specialize=["area"])
 def backward_kernel(grad, grad_stride, x, x_stride, statistics, grad_x, area, channels, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
     # dx = g·s + (t·d − Σt·d / N) / 2v − d · Σt·d² / (2(N − 1)·v²)
-    c, mine = block_range(1, BLOCK_C), statistics + tl.program_id(0).to(tl.int64) * 2 * channels
-    mean, rate = load_vector(mine, c, channels, 0.0), 0.25 / load_vector(mine + channels, c, channels, 1.0)
-    first, second = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    c = block_range(1, BLOCK_C)
+    mine = statistics + tl.program_id(0).to(tl.int64) * 2 * channels
+    mean = load_vector(mine, c, channels, 0.0)
+    rate = 0.25 / load_vector(mine + channels, c, channels, 1.0)
+    first = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    second = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for offset in range(0, area, BLOCK_P):
         p, mask = plane_tile(offset, area, c, channels, BLOCK_P)
         d, _, td = recompute(grad, grad_stride, x, x_stride, mean, rate, p, c, mask)
         first += td
         second += td * d
-    level, slope = tl.sum(first, 0)[None, :] / area, 8 * rate * rate * tl.sum(second, 0)[None, :] / tl.maximum(area - 1, 1)
+    level = tl.sum(first, 0)[None, :] / area
+    slope = 8 * rate * rate * tl.sum(second, 0)[None, :] / tl.maximum(area - 1, 1)
     for offset in range(0, area, BLOCK_P):
         p, mask = plane_tile(offset, area, c, channels, BLOCK_P)
         d, direct, td = recompute(grad, grad_stride, x, x_stride, mean, rate, p, c, mask)

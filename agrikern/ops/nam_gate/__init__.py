@@ -12,15 +12,15 @@ from agrikern.ops import recompute
 from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.nam_gate import reference
 from agrikern.ops.norm import Epilogue, Norm, norm_operands, with_operands
 from agrikern.ops.norm_act.bound import as_planned
-from agrikern.ops.norm_gate import reference
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import MapSpec, check_map, widened
 
-OP = Op("norm_gate")
+OP = Op("nam_gate")
 
 
 def nam(x: Tensor, norm: Norm) -> Tensor:
@@ -53,7 +53,7 @@ class Nam(Operation):
     norm: Norm
     table: Tensor | None = None  # the norm's `gate_table`, where the caller has it
     recipe: Any = None  # of x
-    offers_recipe: bool = False
+    returns_recipe: bool = False
 
     def operands(self) -> tuple[Any, ...]:
         return self.x, self.table, self.recipe, *norm_operands(self.norm)
@@ -86,7 +86,7 @@ class Nam(Operation):
                 return bound.apply(z, table)
             return bound.forward(z, *bound.state(z, *norm))
 
-        offers = self.offers_recipe and recompute.is_worth_recomputing(spec)
+        offers = self.returns_recipe and recompute.is_worth_recomputing(spec)
         return converting(
             partial(direct_apply(_Nam), bound, offers) if trains else infer, [convert]
         )
