@@ -80,7 +80,7 @@ void share_the_sums(Team& team, const Problem& problem, Fill fill) {
     const Index tasks = team.tasks_for(range.size(), problem.item_bytes() / 4);
     team.run(tasks, [&](Index task, Index worker) {
       const Range part(range.size(), tasks, task);
-      for (Index i = part.begin; i < part.end; ++i) fill(range.begin + i, i, grads, inputs, worker);
+      fill(range.begin + part.begin, part.begin, part.size(), grads, inputs, worker);
     });
     team.run(problem.planes * parts, [&](Index task, Index) {
       problem.multiply(grads, inputs, range.size(), task / parts,
@@ -107,8 +107,7 @@ void share_the_items(Team& team, const Problem& problem, Index depth, Fill fill)
     const Index count = ceil_div(mine.size(), depth);
     for (Index chunk = 0; chunk < count; ++chunk) {
       const Range range(mine.size(), count, chunk);
-      for (Index i = 0; i < range.size(); ++i)
-        fill(mine.begin + range.begin + i, i, grads, inputs, worker);
+      fill(mine.begin + range.begin, 0, range.size(), grads, inputs, worker);
       for (Index plane = 0; plane < problem.planes; ++plane)
         problem.multiply(grads, inputs, range.size(), plane, {grads.panels, 1, 0}, chunk > 0,
                          task ? partials[task] + plane * pitch : problem.sums[plane]);
@@ -126,7 +125,7 @@ void share_the_items(Team& team, const Problem& problem, Index depth, Fill fill)
   });
 }
 
-// fill(item, its place in the chunk, grads, inputs, worker) packs one item.
+// fill(first item, its place in the chunk, count, grads, inputs, worker) packs some items.
 template <class Fill>
 void accumulate(Team& team, const Problem& problem, Fill fill) {
   const Index depth = std::clamp<Index>(machine.l2_bytes / 2 / problem.item_bytes(),
@@ -152,16 +151,22 @@ void direct(Team& team, const Map grad, const Map x, const Geometry geometry, Pa
             float* grad_weight) {
   const Index depth = kernel[0] * kernel[1] * x.channels;
   const bool in_place = is_pointwise(kernel, geometry);
-  const auto patches = team.take_each(in_place ? 0 : depth + kLineFloats);
+  constexpr Index kGathered = 16;  // patches at a time, which stay in L1
+  const Index pitch = depth + kLineFloats;
+  const auto patches = team.take_each(in_place ? 0 : kGathered * pitch);
   const Problem problem{grad.channels,         depth,           grad.pixels(), 1, 1,
                         [](int) { return 0; }, {grad_weight, 0}};
-  accumulate(
-      team, problem,
-      [=](Index pixel, Index item, const Operand& grads, const Operand& inputs, Index worker) {
-        if (!in_place) gather(x, kernel, geometry, grad, pixel, 1, patches[worker], 0);
-        pack(grad.at(pixel), item, grads);
-        pack(in_place ? x.at(pixel) : patches[worker], item, inputs);
-      });
+  const auto fill = [=](Index first, Index item, Index count, const Operand& grads,
+                        const Operand& inputs, Index worker) {
+    for (Index i = 0; i < count; ++i) {
+      if (!in_place && i % kGathered == 0)
+        gather(x, kernel, geometry, grad, first + i, std::min(kGathered, count - i),
+               patches[worker], pitch);
+      pack(grad.at(first + i), item + i, grads);
+      pack(in_place ? x.at(first + i) : patches[worker] + i % kGathered * pitch, item + i, inputs);
+    }
+  };
+  accumulate(team, problem, fill);
 }
 
 // y = output(input(x) ⊙ filter(W)), so dW = filterᵀ(Σ_tiles input(x) ⊙ outputᵀ(dy)).
@@ -174,14 +179,17 @@ void winograd(Team& team, const Map grad, const Map x, const Geometry geometry,
   float* zeros = team.take(std::max(channels, grad.channels));
   std::fill_n(zeros, std::max(channels, grad.channels), 0.f);
 
-  const auto fill = [&](Index index, Index item, const Operand grads, const Operand inputs, Index) {
-    const Tile tile = tiling[index];
-    transform_patch<F::kOutputs, F::kPoints, adjoint<F::kPoints, F::kOutputs, F::output>>(
-        grad, tile, geometry.dilation, zeros,
-        [&](int point, Index c, Vec v) AGRIKERN_LAMBDA { grads.put(item, point, c, v); });
-    transform_input<F>(x, tile, geometry, zeros, [&](int point, Index c, Vec v) AGRIKERN_LAMBDA {
-      inputs.put(item, point, c, v);
-    });
+  const auto fill = [&](Index first, Index place, Index count, const Operand grads,
+                        const Operand inputs, Index) {
+    for (Index item = place; item < place + count; ++item) {
+      const Tile tile = tiling[first + item - place];
+      transform_patch<F::kOutputs, F::kPoints, adjoint<F::kPoints, F::kOutputs, F::output>>(
+          grad, tile, geometry.dilation, zeros,
+          [&](int point, Index c, Vec v) AGRIKERN_LAMBDA { grads.put(item, point, c, v); });
+      transform_input<F>(x, tile, geometry, zeros, [&](int point, Index c, Vec v) AGRIKERN_LAMBDA {
+        inputs.put(item, point, c, v);
+      });
+    }
   };
   accumulate(team,
              {grad.channels, channels, tiling.size(), F::kPoints * F::kPoints, kFilterPlanes,

@@ -160,7 +160,7 @@ def backward(
     grad_view = view(grad)
     shape = weight.shape
     winograd = prefers_winograd(shape, geometry, grad.shape)
-    if needs_grad_x and (plan := _input_gradient(shape, geometry, x.shape, winograd)):
+    if needs_grad_x and (plan := _input_gradient(shape, geometry, x.shape)):
         grad_x = new_map(x)
         inputs = [(grad_view, False)], _turned_filter(weight), 0, *plan
         native.call("conv_forward", *inputs, NO_EPILOGUE_FIELDS, native.NO_MAP, fresh_view(grad_x))
@@ -173,17 +173,17 @@ def backward(
     return grad_x, grad_weight
 
 
-def _input_gradient(
-    weight: Shape, geometry: Geometry, x: Shape, winograd: bool
-) -> tuple[object, int] | None:
+def _input_gradient(weight: Shape, geometry: Geometry, x: Shape) -> tuple[object, int] | None:
     """The geometry and algorithm of a conv with the turned filter, where a kernel covers it."""
-    (pad_y, pad_x) = geometry.padding
-    (step_y, step_x) = geometry.dilation
+    pad_y, pad_x = geometry.padding
+    step_y, step_x = geometry.dilation
     padding = step_y * (weight[2] - 1) - pad_y, step_x * (weight[3] - 1) - pad_x
     full = geometry._replace(padding=padding)
     turned = (weight[1], weight[0], *weight[2:])
     if geometry.stride == (1, 1) and min(padding) >= 0:
         return full[:3], WINOGRAD if prefers_winograd(turned, full, x) else DIRECT
-    if winograd and geometry.stride == (2, 2) and padding == geometry.dilation in ((1, 1), (3, 3)):
+    # The alternative is PyTorch's, which is the faster only for an image's few channels.
+    suits = weight[2:] == (3, 3) and weight[1] >= 8 and geometry.stride == (2, 2)
+    if suits and padding == geometry.dilation in ((1, 1), (3, 3)):
         return full[:3], TRANSPOSED_WINOGRAD
     return None

@@ -11,7 +11,6 @@ from agrikern.ops.dispatch import FLOATING, Op
 from agrikern.ops.layout import as_read
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph
-from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.maps import check_map, check_tensor, with_huge_pages
 
 OP = Op("decode")
@@ -30,6 +29,12 @@ def decode_boxes(
         raise TypeError(f"maps must be a list of tensors, one per level, got {type(maps).__name__}")
     rows, *logits = DecodeBoxes(maps, anchors, strides).run()
     return rows, logits
+
+
+def anchor_major(x: Tensor, anchor_count: int) -> Tensor:
+    """What the reference's gives, by a way whose gradient is channels-last after one copy."""
+    pixels = x.permute(0, 2, 3, 1).unflatten(3, (anchor_count, -1))
+    return pixels.permute(0, 3, 1, 2, 4).contiguous()
 
 
 @dataclass

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from agrikern.runtime import native
-from agrikern.runtime.native import new_floats, view
+from agrikern.runtime.native import dense_floats, new_floats, view
 
 
 def assign(x: Tensor, code_norms: Tensor, scale: Tensor, distances: Tensor) -> Tensor:

@@ -12,13 +12,10 @@ from torch import Tensor
 from agrikern.ops.autograd import first_order
 from agrikern.ops.dispatch import Op
 from agrikern.ops.layout import as_read, channels_last
-from agrikern.ops.layout import in_layout as in_layout
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.ops.pyramid import reference
-from agrikern.runtime.backend import needs_reference as needs_reference
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import check_map
-from agrikern.runtime.maps import is_channels_last as is_channels_last
 
 OP = Op("pyramid")
 

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from agrikern.ops.conv import Conv
-from agrikern.ops.decode import DecodeBoxes
-from agrikern.ops.decode.reference import anchor_major
+from agrikern.ops.decode import DecodeBoxes, anchor_major
 from agrikern.program.ir import Node, Segment
 from agrikern.program.nodes import Call
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from agrikern.ops.decode import DecodeBoxes
-from agrikern.ops.decode.reference import anchor_major
+from agrikern.ops.decode import DecodeBoxes, anchor_major
 from agrikern.program.folding import fold_implicit
 from agrikern.program.ir import Refusal
 from agrikern.program.nodes import Call
