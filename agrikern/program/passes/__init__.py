@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agrikern.program.ir import Node, Program, Segment, Value, leaves
+from agrikern.program.ir import Node, Program, Segment, leaves
 from agrikern.program.nodes import Opaque
 from agrikern.program.passes.activations import name_activations
 from agrikern.program.passes.attention import fuse_attention
