@@ -20,7 +20,7 @@ from agrikern.program.guard import is_scalar
 from agrikern.program.ir import Refusal
 from agrikern.program.plan import plans_in_use
 from agrikern.runtime import cuda_graphs
-from agrikern.runtime.backend import is_plain, set_within
+from agrikern.runtime.backend import is_plain, needs_graph, set_within
 from agrikern.runtime.internals import direct_apply
 
 # Takes the inputs and the weights, and gives lists, tuples or dicts of tensors.
@@ -167,7 +167,7 @@ class Recording:
             outputs = self._take_outputs()
             self._outputs = [y.detach() for y in outputs]
             self._addresses = set(map(address, (*self._inputs, *self._outputs)))
-            self._is_differentiable = [y.requires_grad for y in outputs]
+            self._is_differentiable = list(map(needs_graph, outputs))
             if any(self._is_differentiable):
                 self._capture_backward(outputs, [*statics, *compress(aliases, self._is_trained)])
 
@@ -193,7 +193,7 @@ class Recording:
         storages = [address(y) for y in outputs if y.numel()]
         if len(set(storages) - given) < len(storages):
             raise Refusal("its results share memory with each other or with its input")
-        if ends := [y for y in outputs if y.requires_grad]:
+        if ends := list(filter(needs_graph, outputs)):
             sources = [
                 *(x for x in statics if x.requires_grad),
                 *compress(aliases, self._is_trained),

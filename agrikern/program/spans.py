@@ -61,11 +61,16 @@ class Spans:
         spans = [part for part in self.parts if isinstance(part, Span)]
         replayed = [span for span in spans if not span.replayer.refusal]
         recordings = sum(len(span.replayer.recordings) for span in spans)
-        parts = "as a whole" if len(self.parts) == 1 else f"in {len(replayed)} parts"
+        left_out = {
+            stage: reason
+            for stage, reason in self.excluded.items()
+            if not isinstance(stage, OpaqueStage) or stage.calls_a_module
+        }
+        parts = "as a whole" if len(spans) == 1 and not left_out else f"in {len(replayed)} parts"
         lines = [
             f"replayed {parts}, {recordings} recordings so far" if replayed else "not replayed"
         ]
-        for stage, reason in self.excluded.items():
+        for stage, reason in left_out.items():
             name = stage.path if isinstance(stage, OpaqueStage) else stage.nodes[0].node.block
             lines.append(f"{name or 'its forward'} is left out: {reason}")
         lines += [

@@ -12,6 +12,7 @@ from agrikern.program.guard import Guard
 from agrikern.program.ir import SELF, Program, Refusal
 from agrikern.program.nodes import Opaque, is_fused
 from agrikern.program.passes import Options, optimize
+from agrikern.program.passes.barriers import insert_barriers
 from agrikern.program.passes.constants import Constants
 from agrikern.program.spans import Spans
 from agrikern.recognize.inline import Inliner
@@ -19,6 +20,7 @@ from agrikern.recognize.inspection import inspect
 from agrikern.recognize.modules import FLAG, Method
 from agrikern.recognize.proofs import recognize
 from agrikern.recognize.scope import Compilation, Scope
+from agrikern.runtime import cuda_graphs
 from agrikern.runtime.backend import without_autocast
 from agrikern.runtime.maps import is_channels_last
 
@@ -87,6 +89,8 @@ def compile_block(block: nn.Module, kind: CallKind) -> Compiled:
         result = scope.add(Opaque(kind.method, (SELF, x), str(refusal)))
 
     program = builder.finish(result)
+    if kind.with_gradients and kind.device and cuda_graphs.GraphPool.serves(kind.device):
+        program = insert_barriers(program)
     options = Options(
         with_gradients=kind.with_gradients,
         channels_last=kind.channels_last,

@@ -382,6 +382,34 @@ def test_hooked_block_sees_the_whole_gradient_of_its_input(device, images, graph
     assert error(gradient(model), expected) < (1e-4 if device == "cpu" else 2e-2)
 
 
+class ReturnsItsFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = layers.C3(3, 8)
+        self.head = layers.C3(8, 8)
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.head(features), features
+
+
+def test_a_returned_map_that_is_also_read_is_replayed_with_its_whole_gradient(
+    device, images, graphs
+):
+    def gradients(model):
+        for x in images:
+            y, features = model(x)
+            found = torch.autograd.grad(y.square().sum(), [features, model.body.cv1.conv.weight])
+        return found
+
+    model = randomized(ReturnsItsFeatures()).to(device)
+    expected = gradients(agrikern.restore(copy.deepcopy(model)))
+    assert error(gradients(agrikern.accelerate(model)), expected) < (
+        1e-4 if device == "cpu" else 2e-2
+    )
+    assert agrikern.explain(model).replay[""].startswith("replayed in 2 parts, 2 recordings")
+
+
 def test_block_that_changes_its_input_is_not_replayed(device, graphs):
     model = agrikern.accelerate(Wrapper(nn.ReLU(inplace=True), layers.C3(8, 8))).to(device).eval()
     with torch.no_grad():

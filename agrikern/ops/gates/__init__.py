@@ -23,6 +23,7 @@ from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import MapSpec
 
 OP = Op("gates")
+PARAMETERS = 8  # the most weights that come before the running statistics
 MAX_POSITION = 1 << 24  # kernels hold the position of a maximum in a float
 
 
@@ -100,8 +101,7 @@ class _Gates(torch.autograd.Function):
                 logits = plan.norm.forward(logits, epilogue, None, plan.norm.new_output())
             saved = saved._replace(planes=planes, logits=logits)
         # The running statistics are left out: the next batch changes them.
-        *parameters, _mean, _var, _batches = weights
-        ctx.save_for_backward(x, *parameters)
+        ctx.save_for_backward(x, *weights[:PARAMETERS])
         ctx.plan = plan
         ctx.gates = saved
         return bound.apply(x, saved)
