@@ -123,9 +123,9 @@ class VideoResults:
         container = av.open(f"file:{self._video}", "w", format="mp4", options=MP4_OPTIONS)
         self._files.enter_context(container)
         stream = container.add_stream("h264", rate=self._rate, options={"preset": "veryfast"})
-        stream.width = width
-        stream.height = height
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.width = width
+        stream.codec_context.height = height
+        stream.codec_context.pix_fmt = "yuv420p"
         stream.codec_context.colorspace = BT601
         stream.codec_context.time_base = TICK
         self._files.callback(lambda: container.mux(stream.encode()))  # the frames it holds back

@@ -17,8 +17,8 @@ def write_video(path, frames, ticks=None, rotation=0):
     """Lossless, with times in tenths of a second."""
     with av.open(path, "w") as container:
         stream = container.add_stream("png", rate=10)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "rgb24"
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = "rgb24"
         if rotation:
             stream.set_display_rotation(rotation)
         for pixels, tick in zip(frames, ticks or range(len(frames)), strict=True):
