@@ -1,6 +1,6 @@
 // Convolution as a GEMM over blocks of pixels. It reads its sources in place, unless they are bf16
-// that must be widened, or the map is narrow and mostly edge. It then first gathers the block's
-// patches into scratch that stays in L2. Sums are always fp32.
+// that must be widened, or the map is narrow, or the filter large. It then first gathers the
+// block's patches into scratch that stays in L2. Sums are always fp32.
 #include "conv.h"
 
 namespace agrikern {
@@ -40,7 +40,7 @@ class Pass {
         depth_(conv.filter.depth()),
         pointwise_(is_pointwise({conv.filter.height, conv.filter.width}, conv.geometry)),
         in_place_(conv.sources[0].map.dtype == DType::kFloat32 &&
-                  (pointwise_ || out.width >= kWideMap)),
+                  (pointwise_ || (out.width >= kWideMap && filter_stays_in_l2()))),
         grid_(out.pixels(), max_rows(), conv.panels(), team.threads),
         patches_(team.take_each(in_place_ ? 0 : grid_.block_rows() * (depth_ + kLineFloats))),
         sums_(team.take_each(out.dtype == DType::kFloat32 ? 0 : grid_.block_rows() * out.channels)),
@@ -70,8 +70,10 @@ class Pass {
 
  private:
   // Read in place, a pixel at the left or right edge is a product of its own, which costs as much
-  // as up to eight others.
+  // as up to eight others, and far more if it must fetch the filter.
   static constexpr Index kWideMap = 40;
+
+  bool filter_stays_in_l2() const { return 4 * depth_ * out_.channels <= machine.l2_bytes / 2; }
 
   // A block's input and output, and the next block's input, take half of L2. Panels of the filter
   // pass through the rest. The count suits tiles of every height.
@@ -142,8 +144,7 @@ class Pass {
       }
     }
     // A small filter stays in L2, so the prefetches go to the next block's input instead.
-    const bool fetch_input = in_place_ && next_pixel > pixels.begin &&
-                             4 * depth_ * out_.channels <= machine.l2_bytes / 2;
+    const bool fetch_input = in_place_ && next_pixel > pixels.begin && filter_stays_in_l2();
     for (Index i = 0; parts && i < panels.size(); ++i) {
       const Index panel = panels.begin + i;
       Product product{a,

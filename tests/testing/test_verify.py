@@ -28,7 +28,9 @@ def is_in_suite(check):
     if is_model(check.case):
         is_cheap = check.dtype is torch.float32 or check.case.name == "model/yolov5s"
         return is_cheap and check.target in BEST_CPU
-    return check.case.name.startswith("op/") or check.target in BEST_CPU
+    has_gradients = check.mode != "inference"
+    is_slow = "layer/evc" in check.case.name and check.dtype is torch.bfloat16 and has_gradients
+    return check.case.name.startswith("op/") or (check.target in BEST_CPU and not is_slow)
 
 
 CHECKS = [

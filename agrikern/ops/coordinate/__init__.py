@@ -16,7 +16,7 @@ from agrikern.ops.autograd import Gradients, first_order, only_needed
 from agrikern.ops.coordinate import arguments, reference
 from agrikern.ops.coordinate.arguments import CoordinateGate, Strips
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import as_read, channels_last
+from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
 from agrikern.ops.norm import SAVED, Epilogue, check_norm, norm_operands
 from agrikern.ops.norm_act.bound import BoundNorm, as_planned
 from agrikern.ops.operation import Operation, Run, converting
@@ -55,7 +55,8 @@ class CoordinateAttention(Operation):
         x = self.x
         gate = self.gate
         trains = needs_graph(*self.operands())
-        kernels = OP.kernels(x, trains)
+        # With two conversions, inference makes seven passes over the map where PyTorch makes six.
+        kernels = OP.kernels(x, unless=None if trains else nchw_fallback_reason(x))
         norm_kernels = kernels and norm_act.OP.kernels(x.new_empty(1, dtype=torch.float32))
         if kernels is None or norm_kernels is None:
             return None

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from agrikern.ops.coordinate import conv_kernels, map_kernels
 from agrikern.ops.coordinate.arguments import CoordinateGate, Strips
-from agrikern.ops.layout import nchw_fallback_reason
 from agrikern.ops.triton_common import contiguous
 from agrikern.ops.triton_vectors import floats, gradient_for, layer_tiles
 from agrikern.runtime.maps import MapSpec, pixel_stride
@@ -32,11 +31,6 @@ CONVS = 3
 def _dot_side(channels: int) -> int:
     """An fp32 dot keeps its operands in registers, and 64 would spill."""
     return min(max(power_of_two(channels), 16), 32)
-
-
-def refusal(x: Tensor, trains: bool) -> str | None:
-    """With two conversions, inference makes seven passes over the map where PyTorch makes six."""
-    return None if trains else nchw_fallback_reason(x)
 
 
 class BoundCoordinates:
