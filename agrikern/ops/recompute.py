@@ -44,3 +44,8 @@ def unpack(tensors: Sequence[Any], packing: Packing) -> list[Tensor]:
         maps.append(function(*tensors[start : start + count]) if function else tensors[start])
         start += count
     return maps
+
+
+def are_recomputed(packing: Packing) -> list[bool]:
+    """Which of `unpack`'s maps are new, and so the caller's to overwrite."""
+    return [function is not None for function, _ in packing]

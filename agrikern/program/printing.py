@@ -13,7 +13,7 @@ from agrikern.program.ir import Program, Value
 from agrikern.program.nodes import Call, InFloat32, Opaque
 from agrikern.program.traced import Template, Traced
 
-UNSHOWN = ("add", "returns_recipe", "has_constant_scales", "can_replay")
+UNSHOWN = ("add", "returns_recipe", "owns_gradient", "has_constant_scales", "can_replay")
 
 
 class _Printer:

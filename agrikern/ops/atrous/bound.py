@@ -111,11 +111,15 @@ class SwitchableAtrousFunction(torch.autograd.Function):
         with without_autocast(grad):
             blend = passes.blend_gradients(grad, near, far, switch, mean_o, weights.post_context)
             del grad
-            (through_near,), grad_near = bound.near.backward(
-                blend.near, [u], weights.near, [True], needs_grad_near, None
+            through_near, grad_near = bound.near.gradients(
+                blend.near, u, weights.near, needs_grad_x=True, needs_grad_weight=needs_grad_near
             )
-            (through_far,), grad_far = bound.far.backward(
-                blend.far, [u], weights.far, [blend.far_phases is None], needs_grad_far, None
+            through_far, grad_far = bound.far.gradients(
+                blend.far,
+                u,
+                weights.far,
+                needs_grad_x=blend.far_phases is None,
+                needs_grad_weight=needs_grad_far,
             )
             if blend.far_phases is not None:
                 through_far = passes.phases.input_gradient(blend.far_phases, weights.far)
@@ -126,8 +130,8 @@ class SwitchableAtrousFunction(torch.autograd.Function):
                 through_near, through_far, grad_switch, Switched(mean_x, u, switch), weights
             )
         grad_weights = Atrous(
-            near=grad_near,  # type: ignore[arg-type]
-            far=grad_far,  # type: ignore[arg-type]
+            near=grad_near,
+            far=grad_far,
             pre_context=grad_pre,
             switch=grad_switch_conv,
             post_context=grad_post,

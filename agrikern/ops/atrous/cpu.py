@@ -118,7 +118,7 @@ class BoundPasses:
         grad, grad_conv = _context_gradients(grad, mean, conv, out=new_map(grad))
         grads = BlendGradients(
             near=new_map(near),
-            far=new_map(far),
+            far=grad,  # the kernel reads each value before it writes there
             switch=torch.empty_like(switch),
             post_context=grad_conv,
         )

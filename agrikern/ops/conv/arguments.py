@@ -116,6 +116,7 @@ class ConvArguments(Operation):
     has_constant_scales: bool = False  # so that they may go into a snapshot of the weight
     recipes: Sequence[Any] = ()  # one for each source, or none
     returns_recipe: bool = False
+    owns_gradient: bool = False  # nothing else holds the result's, so backward may overwrite it
 
     def operands(self) -> tuple[Any, ...]:
         """FIRST_MAP of them, then each source's map, each one's recipe, and any scales."""

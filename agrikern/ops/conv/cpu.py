@@ -1,6 +1,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from agrikern.ops.norm_act.cpu import EpilogueArgs
 from agrikern.parity.case import Shape
 from agrikern.runtime import native
 from agrikern.runtime.maps import MapSpec, new_map, widened
-from agrikern.runtime.native import dense, fresh_view, layout, view
+from agrikern.runtime.native import dense, layout, view
 
 DIRECT, WINOGRAD, TRANSPOSED_WINOGRAD = range(3)  # Algorithm, in kernels.h
 WINOGRAD_POINTS = {(1, 1): 36, (2, 2): 81}  # multiplies for a tile of 4×4 outputs, by stride
@@ -141,36 +142,45 @@ def bind_forward(
     return forward
 
 
-def backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    geometry: Geometry,
-    needs_grad_x: bool,
-    needs_grad_weight: bool,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The kernels are fp32. Autograd rounds their results to the dtype of bf16 inputs."""
-    if x.dtype is not torch.float32:
-        if _has_dot(x.dtype):
-            return pytorch.backward(grad, x, weight, geometry, needs_grad_x, needs_grad_weight)
-        grad = channels_last(widened(grad))
-        x = channels_last(widened(x))
-        weight = widened(weight)
-    grad_x = grad_weight = None
-    grad_view = view(grad)
-    shape = weight.shape
-    winograd = prefers_winograd(shape, geometry, grad.shape)
-    if needs_grad_x and (plan := _input_gradient(shape, geometry, x.shape)):
-        grad_x = new_map(x)
-        inputs = [(grad_view, False)], _turned_filter(weight), 0, *plan
-        native.call("conv_forward", *inputs, NO_EPILOGUE_FIELDS, native.NO_MAP, fresh_view(grad_x))
-    elif needs_grad_x:
-        grad_x, _ = pytorch.backward(grad, x, weight, geometry, True, False)
-    if needs_grad_weight:
-        grad_weight = weight.new_empty(shape) if winograd else new_map(weight)
-        options = geometry[:3], shape[2:], winograd
-        native.call("conv_weight_gradient", grad_view, view(x), *options, grad_weight.data_ptr())
-    return grad_x, grad_weight
+def bind_backward(x_spec: MapSpec, filter_shape: Shape, geometry: Geometry) -> Callable[..., Any]:
+    """As `pytorch.bind_backward`. The kernels are fp32, and autograd rounds what they give."""
+    if _has_dot(x_spec.dtype):
+        return pytorch.bind_backward(x_spec, filter_shape, geometry)
+    batch, _, *size = x_spec.shape
+    out_channels, _, *kernel = filter_shape
+    out_shape = (batch, out_channels, *geometry.output_size(size, kernel))
+    winograd = prefers_winograd(filter_shape, geometry, out_shape)
+    weight_method = geometry[:3], kernel, winograd
+    input_method = _input_gradient(filter_shape, geometry, x_spec.shape)
+    new_grad_x = x_spec._replace(dtype=torch.float32).allocator()
+
+    def gradients(
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        needs_grad_x: bool,
+        needs_grad_weight: bool,
+        is_spent: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        if x.dtype is not torch.float32:
+            grad = channels_last(widened(grad))
+            x = channels_last(widened(x))
+            weight = widened(weight)
+        grad_x = grad_weight = None
+        grad_view = view(grad)
+        if needs_grad_weight:  # first, while x is whole
+            grad_weight = weight.new_empty(filter_shape) if winograd else new_map(weight)
+            written = grad_weight.data_ptr()
+            native.call("conv_weight_gradient", grad_view, view(x), *weight_method, written)
+        if needs_grad_x and input_method:
+            grad_x = x if is_spent else new_grad_x()
+            inputs = [(grad_view, False)], _turned_filter(weight), 0, *input_method
+            native.call("conv_forward", *inputs, NO_EPILOGUE_FIELDS, native.NO_MAP, view(grad_x))
+        elif needs_grad_x:
+            grad_x, _ = pytorch.backward(grad, x, weight, geometry, True, False)
+        return grad_x, grad_weight
+
+    return gradients
 
 
 def _input_gradient(weight: Shape, geometry: Geometry, x: Shape) -> tuple[object, int] | None:

@@ -130,5 +130,6 @@ def bound_conv(
     else:
         forward = _pytorch_conv(sources, geometry)
 
-    backward = backward_by_source((kernels or pytorch).backward, sources, geometry)
+    bind_backward = (kernels or pytorch).bind_backward
+    backward = backward_by_source(bind_backward, sources, filter_.weight.shape, geometry)
     return BoundConv([spec for spec, _ in sources], z, forward, backward)

@@ -112,7 +112,9 @@ def bound_conv(
         backward = bound.backward
     else:
         product, convolve = _bind(sources, filter_, geometry, None, z)
-        backward = backward_by_source(pytorch.backward, sources, geometry)
+        backward = backward_by_source(
+            pytorch.bind_backward, sources, filter_.weight.shape, geometry
+        )
         if geometry.is_pointwise(filter_.weight):
             backward = pointwise.bind_backward(sources, z)
 

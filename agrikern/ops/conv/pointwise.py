@@ -147,6 +147,7 @@ def bind_backward(sources: Sequence[tuple[MapSpec, bool]], z: MapSpec) -> Callab
         needs_grad_maps: Sequence[bool],
         needs_grad_weight: bool,
         direct: None,
+        spent: Sequence[bool],
     ) -> tuple[Sequence[Tensor | None], Tensor | None]:
         strides = tuple(map(pixel_stride, (grad, *maps)))
         key = grad.shape[1], strides, tuple(needs_grad_maps)

@@ -1,10 +1,14 @@
 """The convs and gradients that come from PyTorch: oneDNN on the CPU and cuDNN on the GPU."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from agrikern.ops.conv.arguments import Geometry
-from agrikern.runtime.maps import cast, is_unsafe_in_channels_last
+from agrikern.parity.case import Shape
+from agrikern.runtime.maps import MapSpec, cast, is_unsafe_in_channels_last
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -37,3 +41,18 @@ def backward(
         (needs_grad_x, needs_grad_weight, False),
     )
     return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options)[:2]
+
+
+def bind_backward(x_spec: MapSpec, filter_shape: Shape, geometry: Geometry) -> Callable[..., Any]:
+    def gradients(
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        needs_grad_x: bool,
+        needs_grad_weight: bool,
+        is_spent: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """`is_spent` would allow x's gradient to overwrite x."""
+        return backward(grad, x, weight, geometry, needs_grad_x, needs_grad_weight)
+
+    return gradients

@@ -198,6 +198,7 @@ class BoundStem:
         needs_grad_maps: Sequence[bool],
         needs_grad_weight: bool,
         direct: None,
+        spent: Sequence[bool],
     ) -> tuple[Sequence[Tensor | None], Tensor | None]:
         """An image seldom needs a gradient, so cuDNN gives that one."""
         grad = grad.contiguous(memory_format=torch.channels_last)

@@ -17,6 +17,7 @@ from agrikern.ops.layout import channels_last
 from agrikern.ops.norm import NO_EPILOGUE, SAVED, Epilogue, Parts
 from agrikern.ops.norm_act.bound import BoundNorm, as_planned
 from agrikern.ops.operation import Run
+from agrikern.parity.case import Shape
 from agrikern.runtime.internals import direct_apply
 from agrikern.runtime.maps import MapSpec
 
@@ -34,21 +35,40 @@ class BoundConv:
     z: MapSpec
     # (maps, weight, bias) → z, or with `parts`, z and its moments
     forward: Callable[..., Any]
-    # (grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct) → (grad_maps, grad_weight),
-    # where `direct` is the gradient that reaches a concatenated input past the conv
+    # (grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct, spent) → (grad_maps,
+    # grad_weight). `direct` is the gradient that reaches a concatenated input past the conv.
+    # `spent` marks the maps that nothing else will read, which their gradients may overwrite.
     backward: Callable[..., tuple[Sequence[Tensor | None], Tensor | None]]
     parts: Parts | None = None
     convert_gradient: Callable[[Tensor], Tensor] = channels_last  # from what autograd gives
     bias_gradient: Callable[[Tensor, torch.dtype], Tensor] = _channel_sums
     reads_any_layout: bool = False  # of its sources
 
+    def gradients(
+        self, grad: Tensor, x: Tensor, weight: Any, needs_grad_x: bool, needs_grad_weight: bool
+    ) -> tuple[Any, Any]:
+        """`backward` for one source, which stays whole."""
+        (grad_x,), grad_weight = self.backward(
+            grad, [x], weight, [needs_grad_x], needs_grad_weight, None, [False]
+        )
+        return grad_x, grad_weight
+
 
 def backward_by_source(
-    gradients: Callable[..., Any], sources: Sequence[tuple[MapSpec, bool]], geometry: Geometry
+    bind: Callable[..., Callable[..., Any]],
+    sources: Sequence[tuple[MapSpec, bool]],
+    filter_shape: Shape,
+    geometry: Geometry,
 ) -> Callable[..., Any]:
-    """A BoundConv's `backward`, from a function like `pytorch.backward`."""
+    """A BoundConv's `backward`, from a function like `pytorch.bind_backward`."""
     upsampled = [upsample for _, upsample in sources]
     widths = [spec.shape[1] for spec, _ in sources]
+    is_whole = upsampled == [False]
+    out_channels, _, *kernel = filter_shape
+    gradients = [
+        bind(spec, (out_channels, spec.shape[1] // geometry.groups, *kernel), geometry)
+        for spec, _ in sources
+    ]
 
     def backward(
         grad: Tensor,
@@ -57,23 +77,26 @@ def backward_by_source(
         needs_grad_maps: Sequence[bool],
         needs_grad_weight: bool,
         direct: None,
+        spent: Sequence[bool],
     ) -> tuple[Sequence[Tensor | None], Tensor | None]:
-        if upsampled == [False]:
-            grad_x, grad_weight = gradients(
-                grad, maps[0], weight, geometry, needs_grad_maps[0], needs_grad_weight
-            )
-            return (grad_x,), grad_weight
         # A 1×1 conv commutes with upsampling, whose gradient is a sum over each 2×2 square.
         coarse = F.avg_pool2d(grad, 2, divisor_override=1) if any(upsampled) else None
-        parts = zip(
-            maps, upsampled, weight.split_with_sizes(widths, 1), needs_grad_maps, strict=True
-        )
-        pairs = [
-            gradients(coarse if upsample else grad, x, columns, geometry, needed, needs_grad_weight)
-            for x, upsample, columns, needed in parts
-        ]
-        grad_maps, grad_columns = zip(*pairs, strict=True)
-        return grad_maps, torch.cat(grad_columns, 1) if needs_grad_weight else None
+        columns = (weight,) if is_whole else weight.split_with_sizes(widths, 1)
+        grad_maps = []
+        grad_columns = []
+        for i, x in enumerate(maps):
+            grad_x, grad_weight = gradients[i](
+                grad=coarse if upsampled[i] else grad,
+                x=x,
+                weight=columns[i],
+                needs_grad_x=needs_grad_maps[i],
+                needs_grad_weight=needs_grad_weight,
+                is_spent=spent[i],
+            )
+            grad_maps.append(grad_x)
+            grad_columns.append(grad_weight)
+        is_split = needs_grad_weight and not is_whole
+        return grad_maps, torch.cat(grad_columns, 1) if is_split else grad_weight
 
     return backward
 
@@ -129,7 +152,15 @@ def plan_in_two_passes(
         )
         with_input = _WithInput(kernels, conv.sources[0], residual, out)
     elif kernels:
-        norm = BoundNorm(kernels, conv.z, call.norm, call.activation, residual, parts=conv.parts)
+        norm = BoundNorm(
+            kernels,
+            conv.z,
+            call.norm,
+            call.activation,
+            residual,
+            parts=conv.parts,
+            owns_gradient=call.owns_gradient,
+        )
     returns_recipe = bool(norm and call.returns_recipe and recompute.is_worth_recomputing(conv.z))
     plan = _Plan(conv, norm, with_input, returns_recipe)
     apply = direct_apply(_ConvNormAct)
@@ -207,8 +238,9 @@ class _ConvNormAct(torch.autograd.Function):
         maps = recompute.unpack(kept[SAVED:], ctx.packing)
         if not plan.conv.reads_any_layout:
             maps = list(map(channels_last, maps))
+        spent = recompute.are_recomputed(ctx.packing)
         grad_maps, grad_weight = plan.conv.backward(
-            grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct
+            grad_z, maps, weight, needs_grad_maps, needs_grad_weight, direct, spent
         )
         if grad_weight is not None:
             grad_weight = with_strides_of(weight, grad_weight)

@@ -182,12 +182,14 @@ def _bound_conv(kernels: ModuleType, stride: int, x: MapSpec, z: MapSpec) -> Bou
         needs_grad_maps: Sequence[bool],
         needs_grad_weight: bool,
         direct: Tensor | None,
+        spent: Sequence[bool],
     ) -> tuple[Sequence[Tensor | None], Tensor | None]:
         grad_x = grad_weight = None
-        if needs_grad_maps[0]:
-            grad_x = kernels.input_gradient(grad, weight, stride, direct, new_grad_x())
-        if needs_grad_weight:
+        if needs_grad_weight:  # first, while the map is whole
             grad_weight = kernels.weight_gradient(grad, maps[0], weight, stride)
+        if needs_grad_maps[0]:
+            out = maps[0] if spent[0] else new_grad_x()
+            grad_x = kernels.input_gradient(grad, weight, stride, direct, out)
         return (grad_x,), grad_weight
 
     conv = BoundConv([x], z, forward, backward)

@@ -1,5 +1,6 @@
 """The norm's kernels, bound to one shape. Every op that ends in a norm uses these."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -23,9 +24,11 @@ class BoundNorm:
         residual: MapSpec | None = None,
         out: MapSpec | None = None,
         parts: Parts | None = None,
+        owns_gradient: bool = False,
     ) -> None:
         """Only the settings of `norm` are kept. `out` is for a result inside a wider map, and
-        `parts` for a z whose GPU kernel also gives its moments."""
+        `parts` for a z whose GPU kernel also gives its moments. With `owns_gradient`, a CPU writes
+        the gradient of z over that of the result."""
         self.z = z
         self.activation = activation
         self.eps = norm.eps if norm else 0.0
@@ -41,6 +44,8 @@ class BoundNorm:
         self.new_output = z.allocator()
         self.forward = kernels.bind_forward(z, residual, out or z.dense())
         self.backward = kernels.bind_backward(z, self.from_batch, gated=False)
+        if owns_gradient and kernels.OVERWRITES_GRADIENT:
+            self.backward = partial(self.backward, in_place=True)
 
     def epilogue(
         self,

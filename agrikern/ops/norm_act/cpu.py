@@ -11,6 +11,8 @@ from agrikern.runtime import native
 from agrikern.runtime.maps import MapSpec
 from agrikern.runtime.native import layout, view
 
+OVERWRITES_GRADIENT = True  # fresh pages cost more than the pass that fills them
+
 
 class EpilogueArgs:
     """The struct of epilogue.h in `fields`, beside any fp32 copies that it points to."""
@@ -82,9 +84,12 @@ def bind_backward(z_spec: MapSpec, from_batch: bool, gated: bool) -> Callable[..
     new_grad_z = z_spec.allocator()
     new_sums = _new_rows(2, z_spec)
 
-    def backward(grad: Tensor, z: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+    def backward(
+        grad: Tensor, z: Tensor, epilogue: Epilogue, in_place: bool = False
+    ) -> tuple[Tensor, Tensor]:
         args = EpilogueArgs(epilogue)
-        grad_z = new_grad_z()
+        is_dense = in_place and grad.is_contiguous(memory_format=torch.channels_last)
+        grad_z = grad if is_dense else new_grad_z()
         sums = new_sums()
         inputs = view(grad, dtype), view(z, dtype), args.fields, from_batch, gated
         outputs = (grad_z.data_ptr(), *grad_z_layout), sums.data_ptr()

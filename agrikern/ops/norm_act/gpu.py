@@ -22,6 +22,7 @@ from agrikern.runtime.triton_launch import (
     pixels_of,
 )
 
+OVERWRITES_GRADIENT = False  # PyTorch's allocator reuses a GPU's memory by itself
 WAVES = 4  # of a reduction's programs over the multiprocessors
 FEW_PARTS = 512  # what one program reads at a time: 16 bytes a thread
 MANY_PARTS = 4096  # the same for a conv's moments, which has a part for each of its tiles

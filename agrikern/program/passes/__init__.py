@@ -13,6 +13,7 @@ from agrikern.program.passes.gates import fuse_gates
 from agrikern.program.passes.ghost import fuse_ghost_convs, pack_taps
 from agrikern.program.passes.heads import pad_head_channels
 from agrikern.program.passes.layouts import convert_layouts, held_contiguous
+from agrikern.program.passes.ownership import mark_owned_gradients
 from agrikern.program.passes.pyramids import fuse_pyramids
 from agrikern.program.passes.recompute import recompute_maps
 from agrikern.program.passes.reshapes import free_layouts
@@ -21,6 +22,7 @@ from agrikern.program.passes.shares import fold_shares
 from agrikern.program.passes.siblings import merge_siblings
 from agrikern.program.passes.sources import read_sources_in_place
 from agrikern.program.passes.static import mark_static
+from agrikern.program.passes.unpacking import unpack_at_once
 from agrikern.program.passes.unread import remove_unread
 
 
@@ -78,7 +80,7 @@ def optimize(program: Program, options: Options) -> Program:
 def _fuse(segment: Segment, options: Options) -> Segment:
     constants = options.constants
     segment = remove_unread(fuse_attention(segment), is_frozen=constants is not None)
-    segment = mark_static(free_layouts(segment))
+    segment = mark_static(unpack_at_once(free_layouts(segment)))
     segment = fuse_epilogues(name_activations(segment))
     if constants:
         segment = fold_constants(segment, constants)
@@ -89,7 +91,10 @@ def _fuse(segment: Segment, options: Options) -> Segment:
     if keeps_halves:  # but for those whose readers cannot take them apart
         segment = fuse_ghost_convs(segment)
     segment = pad_head_channels(fold_shares(segment))
-    segment = recompute_maps(segment) if options.with_gradients else fuse_gates(segment)
+    if options.with_gradients:
+        segment = mark_owned_gradients(recompute_maps(segment))
+    else:
+        segment = fuse_gates(segment)
     if options.is_frozen_on_gpu:
         segment = merge_siblings(segment)
     if constants:
