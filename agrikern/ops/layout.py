@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from agrikern.runtime import internals, native
-from agrikern.runtime.backend import needs_graph, needs_reference
+from agrikern.runtime.backend import backend_for, needs_graph, needs_reference
 from agrikern.runtime.maps import (
     MapSpec,
     cast,
     is_channels_last,
     new_map,
+    new_nchw,
     pixel_stride,
-    with_huge_pages,
 )
 
 
@@ -41,10 +41,18 @@ def as_read(x: Any, dtype: torch.dtype) -> tuple[Any, Callable[[Tensor], Tensor]
     return spec.dense(), lambda x: channels_last(cast(x, dtype))
 
 
+def _is_nchw(x: Tensor) -> bool:
+    return x.is_contiguous() and pixel_stride(x) is None
+
+
+def is_nchw_on_cpu(x: Tensor) -> bool:
+    """Whether a gate's kernels take x as it is, and answer in NCHW."""
+    return _is_nchw(x) and backend_for(x) == "cpu"
+
+
 def nchw_fallback_reason(x: Tensor) -> str | None:
     """For an op of one light pass: the reason to leave an NCHW input to PyTorch at inference."""
-    planar = x.is_contiguous() and pixel_stride(x) is None
-    return "converting from NCHW and back costs more than fusing saves" if planar else None
+    return "converting from NCHW and back costs more than fusing saves" if _is_nchw(x) else None
 
 
 def in_layout(x: Tensor, keep_channels_last: bool) -> Tensor:
@@ -69,7 +77,7 @@ def _transpose(x: Tensor) -> Tensor:
         out = new_map(x)
         native.call("planes_to_map", native.dense(x, size, dtype), native.view(out, dtype))
     else:
-        out = with_huge_pages(x.new_empty(x.shape))
+        out = new_nchw(x)
         native.call("map_to_planes", native.view(x, dtype), native.dense(out, size, dtype))
     return out
 

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from agrikern.runtime.backend import autocast_dtype
 
+# The PyTorch functions with which launchers ask for uninitialised tensors.
+ALLOCATORS = (torch.empty, torch.empty_strided, torch.empty_like, Tensor.new_empty)
 HUGE_PAGE = 2 << 20
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -57,6 +59,11 @@ def new_map(like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     return with_huge_pages(x) if x.nbytes >= 2 * HUGE_PAGE else x
 
 
+def new_nchw(like: Tensor) -> Tensor:
+    """An uninitialised contiguous tensor."""
+    return with_huge_pages(like.new_empty(like.shape))
+
+
 class MapSpec(NamedTuple):
     """All that a kernel needs to know of a map, but its address."""
 
@@ -84,6 +91,11 @@ class MapSpec(NamedTuple):
         )
         is_large = prod(self.shape) * self.dtype.itemsize >= 2 * HUGE_PAGE
         return (lambda: with_huge_pages(new())) if is_large and self.device.type == "cpu" else new
+
+
+def storage_address(x: Tensor) -> int:
+    """Equal for tensors that share memory."""
+    return x.untyped_storage().data_ptr()
 
 
 def is_map(value: object) -> bool:

@@ -199,6 +199,13 @@ def view(x: Tensor | None, dtype: torch.dtype = torch.float32) -> tuple[int, ...
     return (address(x, dtype), DTYPES.index(dtype), *shape, stride)
 
 
+def nchw(x: Tensor | None, dtype: torch.dtype) -> tuple[int, ...]:
+    """An Nchw of nchw.h."""
+    if x is None:
+        return NO_MAP[:-1]
+    return (dense(x, x.numel(), dtype), DTYPES.index(dtype), *x.shape)
+
+
 def layout(spec: MapSpec | None) -> tuple[int, ...]:
     """A Map of map.h without its address, for a map that a plan has checked."""
     return NO_MAP[1:] if spec is None else (DTYPES.index(spec.dtype), *spec.shape, spec.stride)

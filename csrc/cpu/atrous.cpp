@@ -1,23 +1,11 @@
 // The passes around the two convolutions of switchable atrous convolution.
-#include "kernels.h"
+#include "reduce.h"
 
 namespace agrikern {
 
 void channel_sums(Team& team, Map x, const float* pixel_weights, Index spans, float* sums) {
-  constexpr Index kGroup = 8;  // pixels per visit to the running sums
-  with_dtype(x.dtype, [&](auto zero) {
-    team.each_span(x.batch, x.area(), spans, [=](Index, Index span, Range pixels) {
-      float* mine = sums + span * x.channels;
-      std::fill_n(mine, x.channels, 0.f);
-      for (Index first = pixels.begin; first < pixels.end; first += kGroup)
-        for_each_quad(x.channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
-          decltype(load(mine, count)) sum{};
-          for (Index p = first; p < std::min(first + kGroup, pixels.end); ++p)
-            sum = sum + load(x.at<decltype(zero)>(p) + c, count) *
-                            (pixel_weights ? pixel_weights[p] : 1.f);
-          store(mine + c, sum + load(mine + c, count), count);
-        });
-    });
+  sum_spans(team, x, spans, sums, [=](auto zero, Index p, Index c, auto count) AGRIKERN_LAMBDA {
+    return load(x.at<decltype(zero)>(p) + c, count) * (pixel_weights ? pixel_weights[p] : 1.f);
   });
 }
 

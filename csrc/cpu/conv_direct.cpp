@@ -253,8 +253,11 @@ void direct_conv(Team& team, const Conv& conv) {
                   block.channels, to);
     return bool(coarse);
   };
+  const bool sums_are_final =
+      out.dtype == DType::kFloat32 && conv.epilogue.is_identity() && !conv.residual;
   with_epilogue(team, conv.epilogue, out.channels, [&](auto epilogue) {
     fine.run(team, start, [&](const Block& block) {
+      if (sums_are_final) return;
       epilogue.finish_sums(block.sums, block.stride, conv.residual, out,
                            {block.pixels.begin, block.pixels.size()}, block.first, block.channels);
     });

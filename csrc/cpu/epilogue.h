@@ -19,8 +19,16 @@ struct EpilogueArgs {
   const float* gate;   // NAM's [3][C]: the result y becomes y · σ((y − row 0) · row 1 + row 2)
   bool multiplies;     // by the residual, as gnconv does
 
+  bool is_identity() const {
+    return !(mean || var || weight || bias || activation || gains || gate);
+  }
   float rstd(Index c) const { return var ? 1.f / std::sqrt(var[c] + eps) : 1.f; }
 };
+
+template <class V, class Row>
+AGRIKERN_INLINE V nam_gated(V y, Row center, Row scale, Row shift) {
+  return y * sigmoid((y - center) * scale + shift);
+}
 
 struct Pixels {
   Index first, count, step = 1;
@@ -59,7 +67,7 @@ struct Epilogue {
         const auto row = [&](int r) AGRIKERN_LAMBDA {
           return load(local.gate + r * out.channels + first + c, lanes);
         };
-        y = y * sigmoid((y - row(0)) * row(1) + row(2));
+        y = nam_gated(y, row(0), row(1), row(2));
       }
       if (residual) y = local.multiplies ? y * other() : y + other();
       return y;
@@ -81,8 +89,9 @@ struct Epilogue {
     for (; channels < Quad::kSize && channels % kLanes == 0 && i + 4 <= pixels.count; i += 4)
       for (Index c = 0; c < channels; c += kLanes) {
         const auto at = [&](int k) AGRIKERN_LAMBDA { return pixels.first + (i + k) * pixels.step; };
-        const auto four = [](auto of)
-                              AGRIKERN_LAMBDA { return Quad{{of(0), of(1), of(2), of(3)}}; };
+        const auto four = [](auto of) AGRIKERN_LAMBDA {
+          return Quad{{of(0), of(1), of(2), of(3)}};
+        };
         const auto gain = [&]() AGRIKERN_LAMBDA {
           return four([&](int k) AGRIKERN_LAMBDA { return splat(local.gains[at(k)]); });
         };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "epilogue.h"
+#include "nchw.h"
 
 namespace agrikern {
 
@@ -23,6 +24,8 @@ void batch_statistics(Team& team, Map z, float* statistics, Tracking tracking = 
 void norm_act_forward(Team& team, Map z, EpilogueArgs args, Map residual, Map out);
 void norm_act_backward(Team& team, Map grad, Map z, EpilogueArgs args, bool batch_statistics,
                        bool gated, Map grad_z, float* sums);
+// `gate` is as in EpilogueArgs.
+void nam_forward_nchw(Team& team, Nchw x, const float* gate, Nchw out);
 
 // conv.cpp
 using Pair = std::array<Index, 2>;  // (y, x)
@@ -133,15 +136,20 @@ struct ChannelConv {
   const float *weight, *bias;  // [size], with size odd, and one value or null
   Index size;
 };
-void eca_forward(Team& team, Map x, ChannelConv conv, Index spans, float* means, float* gate,
-                 Map out);
-void eca_backward(Team& team, Map grad, Map x, ChannelConv conv, Index spans, const float* means,
-                  const float* gate, float* grad_weight, float* grad_bias, Map grad_x);
+void eca_forward(Team& team, Map x, ChannelConv conv, float* means, float* gate, Map out,
+                 Index spans);
+void eca_backward(Team& team, Map grad, Map x, ChannelConv conv, const float* means,
+                  const float* gate, float* grad_weight, float* grad_bias, Map grad_x, Index spans);
+void eca_forward_nchw(Team& team, Nchw x, ChannelConv conv, float* means, float* gate, Nchw out);
+void eca_backward_nchw(Team& team, Nchw grad, Nchw x, ChannelConv conv, const float* means,
+                       const float* gate, float* grad_weight, float* grad_bias, Nchw grad_x);
 
 // coordinate.cpp. Each array holds strips, [B·H + B·W][C]: every image's rows, then their columns.
 void strip_means(Team& team, Map x, float* means);
 // `gates` comes as the logits, and leaves as their sigmoids.
 void apply_strip_gates(Team& team, Map x, float* gates, Map out);
+void strip_means_nchw(Team& team, Nchw x, float* means);
+void apply_strip_gates_nchw(Team& team, Nchw x, float* gates, Nchw out);
 void strip_logit_gradient(Team& team, Map grad, Map x, const float* gates, float* grad_logits);
 void strip_input_gradient(Team& team, Map grad, const float* gates, const float* grad_means,
                           Map grad_x);
@@ -211,6 +219,7 @@ void decode_cells(Team& team, Map boxes, Map classes, Map extras, Decoding how, 
 
 // simam.cpp. `statistics` is [B][2][C]: each plane's mean, and its unbiased variance plus λ.
 void simam_forward(Team& team, Map x, float lambda, float* statistics, Map out);
+void simam_forward_nchw(Team& team, Nchw x, float lambda, Nchw out);
 void simam_backward(Team& team, Map grad, Map x, const float* statistics, Map grad_x);
 
 // encoding.cpp. Matrices are [pixel][code]. `distances` comes as x · codeword, and leaves as

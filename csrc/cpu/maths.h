@@ -64,6 +64,8 @@ AGRIKERN_INLINE Vec add_parts(Vec v) { return v; }
 AGRIKERN_INLINE Vec add_parts(const Quad& v) {
   return (v.part[0] + v.part[1]) + (v.part[2] + v.part[3]);
 }
+AGRIKERN_INLINE Vec add_parts(Vec v, int count) { return first_lanes(v, count, 0.f); }
+AGRIKERN_INLINE Vec add_parts(const Quad& v, Four) { return add_parts(v); }
 AGRIKERN_INLINE Vec max_of_parts(Vec v, int count) { return first_lanes(v, count, -kInfinity); }
 AGRIKERN_INLINE Vec max_of_parts(const Quad& v, Four) {
   return max(max(v.part[0], v.part[1]), max(v.part[2], v.part[3]));

@@ -51,6 +51,8 @@ using Floats = const float*;
 template <>
 struct Wire<Map> : TupleWire<Map, void*, DType, Index, Index, Index, Index, Index> {};
 template <>
+struct Wire<Nchw> : TupleWire<Nchw, void*, DType, Index, Index, Index, Index> {};
+template <>
 struct Wire<EpilogueArgs> : TupleWire<EpilogueArgs, Floats, Floats, Floats, Floats, float, int,
                                       float, Floats, Floats, bool> {};
 template <>
@@ -147,6 +149,20 @@ std::pair<bool, bool> bf16_instructions() {
 #endif
 }
 
+// Whether dicts[i].get(keys[i], absent) is values[i] for each i. A model's guard asks this of
+// thousands of entries on every call, while all other threads wait.
+bool entries_hold(const py::list& dicts, const py::list& keys, const py::list& values,
+                  py::handle absent) {
+  for (size_t i = 0; i < std::min({dicts.size(), keys.size(), values.size()}); ++i) {
+    const auto item = [i](const py::list& list) { return PyList_GET_ITEM(list.ptr(), i); };
+    const PyObject* expected = item(values);
+    const PyObject* found = PyDict_GetItemWithError(item(dicts), item(keys));
+    if (!found && PyErr_Occurred()) throw py::error_already_set();
+    if ((found ? found : absent.ptr()) != expected) return false;
+  }
+  return true;
+}
+
 void start(uintptr_t parallel_for) {
   machine.parallel_for = reinterpret_cast<ParallelFor>(parallel_for);
 #if defined(AGRIKERN_WIDE)
@@ -165,6 +181,7 @@ void start(uintptr_t parallel_for) {
 PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   module.def("start", start);
   module.def("supported_levels", supported_levels);
+  module.def("entries_hold", entries_hold);
   module.def("has_dot", [] { return machine.has_dot; });
   module.attr("has_amx") = bf16_instructions().second;
   module.def("packed_size", [](const Wire<Filter>::Type& filter, int dtype) {
@@ -188,6 +205,7 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(batch_statistics);
   AGRIKERN_BIND(norm_act_forward);
   AGRIKERN_BIND(norm_act_backward);
+  AGRIKERN_BIND(nam_forward_nchw);
   AGRIKERN_BIND(pack_filter);
   AGRIKERN_BIND(conv_forward);
   AGRIKERN_BIND(conv_weight_gradient);
@@ -203,8 +221,12 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(gated_input_gradient);
   AGRIKERN_BIND(eca_forward);
   AGRIKERN_BIND(eca_backward);
+  AGRIKERN_BIND(eca_forward_nchw);
+  AGRIKERN_BIND(eca_backward_nchw);
   AGRIKERN_BIND(strip_means);
   AGRIKERN_BIND(apply_strip_gates);
+  AGRIKERN_BIND(strip_means_nchw);
+  AGRIKERN_BIND(apply_strip_gates_nchw);
   AGRIKERN_BIND(strip_logit_gradient);
   AGRIKERN_BIND(strip_input_gradient);
   AGRIKERN_BIND(criss_cross_forward);
@@ -222,6 +244,7 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(decode_level);
   AGRIKERN_BIND(decode_cells);
   AGRIKERN_BIND(simam_forward);
+  AGRIKERN_BIND(simam_forward_nchw);
   AGRIKERN_BIND(simam_backward);
   AGRIKERN_BIND(soft_assign);
   AGRIKERN_BIND(soft_assign_backward);

@@ -137,4 +137,14 @@ void norm_act_backward(Team& team, Map grad, Map z, EpilogueArgs args, bool batc
   });
 }
 
+void nam_forward_nchw(Team& team, Nchw x, const float* gate, Nchw out) {
+  for_each_plane(team, x, [=](auto zero, Index plane) {
+    using T = decltype(zero);
+    const float* column = gate + plane % x.channels;
+    const float center = column[0], scale = column[x.channels], shift = column[2 * x.channels];
+    transform(x.plane<T>(plane), x.area(), out.plane<T>(plane),
+              [=](auto value) AGRIKERN_LAMBDA { return nam_gated(value, center, scale, shift); });
+  });
+}
+
 }  // namespace agrikern

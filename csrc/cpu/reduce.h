@@ -1,4 +1,4 @@
-// Sums over the pixels of a map, one pair per channel.
+// Sums over the pixels of a map, for each channel.
 #pragma once
 
 #include "kernels.h"
@@ -28,6 +28,25 @@ const double* reduce(Team& team, const Map& map, Add add) {
   for (Index task = 1; task < tasks; ++task)
     for (Index i = 0; i < 2 * pitch; ++i) totals[i] += totals[task * 2 * pitch + i];
   return totals;
+}
+
+// `sums` takes [B][spans][C] of Σ term(T{}, pixel, channel, count) over each span of an image.
+template <class Term>
+void sum_spans(Team& team, const Map map, Index spans, float* sums, Term term) {
+  constexpr Index kGroup = 8;  // pixels per visit to the running sums
+  with_dtype(map.dtype, [&](auto zero) {
+    team.each_span(map.batch, map.area(), spans, [=](Index, Index span, Range pixels) {
+      float* mine = sums + span * map.channels;
+      std::fill_n(mine, map.channels, 0.f);
+      for (Index first = pixels.begin; first < pixels.end; first += kGroup)
+        for_each_quad(map.channels, [&](Index c, auto count) AGRIKERN_LAMBDA {
+          decltype(load(mine, count)) sum{};
+          for (Index p = first; p < std::min(first + kGroup, pixels.end); ++p)
+            sum = sum + term(zero, p, c, count);
+          store(mine + c, sum + load(mine + c, count), count);
+        });
+    });
+  });
 }
 
 // A Vec or a Quad, lane by lane.

@@ -5,6 +5,11 @@
 namespace agrikern {
 namespace {
 
+template <class V, class Rate>
+AGRIKERN_INLINE V gate_of(V d, Rate rate) {
+  return sigmoid(d * d * rate + 0.5f);
+}
+
 struct Plane {
   const float *mean, *rate;  // per channel; `rate` is 1 / 4v
 
@@ -12,7 +17,7 @@ struct Plane {
   template <class T, class Count>
   AGRIKERN_INLINE auto read(const T* pixel, Index c, Count count) const {
     const auto x = load(pixel + c, count), d = x - load(mean + c, count);
-    return std::array{x, d, sigmoid(d * d * load(rate + c, count) + 0.5f)};
+    return std::array{x, d, gate_of(d, load(rate + c, count))};
   }
 };
 
@@ -88,6 +93,21 @@ void simam_forward(Team& team, Map x, float lambda, float* statistics, Map out) 
     using T = decltype(zero);
     for (Index i = 0; i < x.batch; ++i)
       forward<T>(team, x.image<T>(i), lambda, statistics + 2 * i * x.channels, out.image<T>(i));
+  });
+}
+
+void simam_forward_nchw(Team& team, Nchw x, float lambda, Nchw out) {
+  for_each_plane(team, x, [=](auto zero, Index plane) {
+    using T = decltype(zero);
+    const T* from = x.plane<T>(plane);
+    const float mean = mean_of(from, x.area());
+    const float squares = sum_over(x.area(), [=](Index i, auto count) AGRIKERN_LAMBDA {
+      const auto d = load(from + i, count) - mean;
+      return d * d;
+    });
+    const float rate = 0.25f / (squares / std::max<Index>(x.area() - 1, 1) + lambda);
+    transform(from, x.area(), out.plane<T>(plane),
+              [=](auto value) AGRIKERN_LAMBDA { return value * gate_of(value - mean, rate); });
   });
 }
 

@@ -18,6 +18,7 @@ from agrikern.testing import verify
 from agrikern.testing.catalog import select
 from tests.offline.cuda_host import SANITIZE
 from tests.ops.test_conv import check_bfloat16
+from tests.ops.test_nchw import check_gate, each_gate, shapes
 from tests.ops.test_properties import between_nans, quick, widths
 from tests.ops.test_properties import check as check_drawn
 from tests.support import ROOT
@@ -87,3 +88,12 @@ def test_bfloat16_convs_with_the_dot_product(data):
     with TARGET.active():
         assert native.library().has_dot()
         check_bfloat16(data.draw)
+
+
+@each_gate
+@quick(3)
+@given(shapes)
+def test_gates_on_nchw(make, op, mode, shape):
+    native.release_scratch()
+    with TARGET.active():
+        check_gate(make, op, mode, shape)

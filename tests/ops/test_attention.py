@@ -130,12 +130,3 @@ def test_threads_share_the_sums_over_one_image(make, op, size, needs_grad_x):
     assert op in ran
     assert error(first, expected) < 1e-5
     assert all(map(torch.equal, first, second))
-
-
-def test_eca_leaves_nchw_to_pytorch():
-    x = torch.randn(2, 8, 5, 6, requires_grad=True)
-    for given, expected in ((x, []), (channels_last(x), ["eca"])):
-        with kernels_run() as ran:
-            y = ops.efficient_channel_attention(given, torch.randn(1, 1, 3))
-        assert ran == expected
-        assert y.stride() == given.stride()

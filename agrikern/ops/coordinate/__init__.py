@@ -16,7 +16,7 @@ from agrikern.ops.autograd import Gradients, first_order, only_needed
 from agrikern.ops.coordinate import arguments, reference
 from agrikern.ops.coordinate.arguments import CoordinateGate, Strips
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.layout import as_read, channels_last, is_nchw_on_cpu, nchw_fallback_reason
 from agrikern.ops.norm import SAVED, Epilogue, check_norm, norm_operands
 from agrikern.ops.norm_act.bound import BoundNorm, as_planned
 from agrikern.ops.operation import Operation, Run, converting
@@ -55,8 +55,9 @@ class CoordinateAttention(Operation):
         x = self.x
         gate = self.gate
         trains = needs_graph(*self.operands())
+        stays_nchw = not trains and is_nchw_on_cpu(x)
         # With two conversions, inference makes seven passes over the map where PyTorch makes six.
-        kernels = OP.kernels(x, unless=None if trains else nchw_fallback_reason(x))
+        kernels = OP.kernels(x, unless=None if trains or stays_nchw else nchw_fallback_reason(x))
         norm_kernels = kernels and norm_act.OP.kernels(x.new_empty(1, dtype=torch.float32))
         if kernels is None or norm_kernels is None:
             return None
@@ -65,14 +66,15 @@ class CoordinateAttention(Operation):
         shape = (1, channels, batch * (height + width), 1)
         hidden = MapSpec(shape, torch.float32, x.device, stride=channels)
         spec, convert = as_read(x, x.dtype)
+        bind = kernels.BoundNchw if stays_nchw else kernels.BoundCoordinates
         plan = _Plan(
-            bound=kernels.BoundCoordinates(spec, hidden),
+            bound=bind(spec, hidden),
             norm=BoundNorm(norm_kernels, hidden, gate.norm, gate.activation),
             x=spec,
             settings=gate.with_operands(*[None] * len(gate.operands)),
         )
         run = partial(direct_apply(_Coordinates), plan) if trains else plan.infer
-        return converting(run, [convert])
+        return run if stays_nchw else converting(run, [convert])
 
 
 class _Forward(NamedTuple):

@@ -8,8 +8,8 @@ from torch import Tensor
 from agrikern.ops.autograd import with_strides_of
 from agrikern.ops.coordinate.arguments import CoordinateGate, Strips
 from agrikern.runtime import native
-from agrikern.runtime.maps import MapSpec
-from agrikern.runtime.native import dense_floats, fresh_view, new_floats, view
+from agrikern.runtime.maps import MapSpec, new_nchw
+from agrikern.runtime.native import dense_floats, fresh_view, nchw, new_floats, view
 
 
 def _matrix(weight: Tensor) -> Tensor:
@@ -52,11 +52,22 @@ class BoundCoordinates:
         """The rows and the columns."""
         return strips.split_with_sizes(self._sides)
 
+    def _pool(self, x: Tensor, means: Tensor) -> None:
+        native.call("strip_means", view(x, self._dtype), dense_floats(means))
+
+    def _scale(self, x: Tensor, logits: Tensor) -> Tensor:
+        """It leaves the gates in `logits`."""
+        out = self._new_map()
+        native.call(
+            "apply_strip_gates", view(x, self._dtype), dense_floats(logits), fresh_view(out)
+        )
+        return out
+
     def squeeze(self, x: Tensor, gate: CoordinateGate) -> tuple[Tensor, Tensor]:
         """The strips' means, and the first conv of them."""
         means = self._new_strips()
         squeezed = self._new_hidden()
-        native.call("strip_means", view(x, self._dtype), dense_floats(means))
+        self._pool(x, means)
         _conv(means, gate.squeeze, gate.squeeze_bias, out=_as_matrix(squeezed))
         return means, squeezed
 
@@ -67,9 +78,7 @@ class BoundCoordinates:
         row_logits, column_logits = self._split(gates)
         _conv(rows, gate.rows, gate.rows_bias, out=row_logits)
         _conv(columns, gate.columns, gate.columns_bias, out=column_logits)
-        out = self._new_map()
-        native.call("apply_strip_gates", view(x, self._dtype), dense_floats(gates), fresh_view(out))
-        return out, gates
+        return self._scale(x, gates), gates
 
     def gate_gradients(
         self, grad: Tensor, x: Tensor, gates: Tensor, gate: CoordinateGate
@@ -110,3 +119,16 @@ class BoundCoordinates:
             rows_bias=_bias_gradient(of_rows, gate.rows_bias),
             columns_bias=_bias_gradient(of_columns, gate.columns_bias),
         )
+
+
+class BoundNchw(BoundCoordinates):
+    """For inference."""
+
+    def _pool(self, x: Tensor, means: Tensor) -> None:
+        native.call("strip_means_nchw", nchw(x, self._dtype), dense_floats(means))
+
+    def _scale(self, x: Tensor, logits: Tensor) -> Tensor:
+        out = new_nchw(x)
+        inputs = nchw(x, self._dtype), dense_floats(logits)
+        native.call("apply_strip_gates_nchw", *inputs, nchw(out, self._dtype))
+        return out

@@ -14,7 +14,13 @@ from agrikern.ops.autograd import Gradients, first_order, only_needed
 from agrikern.ops.dispatch import Op
 from agrikern.ops.eca import reference
 from agrikern.ops.gates.arguments import weight_dtypes
-from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.layout import (
+    as_read,
+    channels_last,
+    in_layout,
+    is_nchw_on_cpu,
+    nchw_fallback_reason,
+)
 from agrikern.ops.norm_act.bound import as_planned
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.runtime.backend import needs_graph
@@ -55,10 +61,11 @@ class Eca(Operation):
 
     def plan(self) -> Run | None:
         x = self.x
-        kernels = OP.kernels(x, unless=nchw_fallback_reason(x))
+        stays_nchw = is_nchw_on_cpu(x)
+        kernels = OP.kernels(x, unless=None if stays_nchw else nchw_fallback_reason(x))
         if kernels is None:
             return None
-        spec, convert = as_read(x, x.dtype)
+        spec, convert = (None, None) if stays_nchw else as_read(x, x.dtype)
         bound = kernels.BoundEca(spec, size=self.weight.numel())
 
         def infer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -71,7 +78,7 @@ class Eca(Operation):
 class _Eca(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, bound: Any, spec: MapSpec, x: Tensor, weight: Tensor, bias: Tensor | None
+        ctx: Any, bound: Any, spec: MapSpec | None, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         out, ctx.means, ctx.gate = bound.forward(x, weight, bias)
         ctx.save_for_backward(x, weight, bias)
@@ -84,8 +91,8 @@ class _Eca(torch.autograd.Function):
     def backward(ctx: Any, saved: Any, grad: Tensor) -> Gradients:
         x, weight, bias = saved
         grads = ctx.bound.backward(
-            grad=channels_last(grad),
-            x=as_planned(x, ctx.spec),
+            grad=channels_last(grad) if ctx.spec else in_layout(grad, keep_channels_last=False),
+            x=as_planned(x, ctx.spec) if ctx.spec else x.contiguous(),
             weight=weight,
             bias=bias,
             means=ctx.means,

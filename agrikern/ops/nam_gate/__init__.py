@@ -11,7 +11,7 @@ from torch import Tensor
 from agrikern.ops import recompute
 from agrikern.ops.autograd import first_order, only_needed
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.layout import as_read, channels_last, is_nchw_on_cpu, nchw_fallback_reason
 from agrikern.ops.nam_gate import reference
 from agrikern.ops.norm import Epilogue, Norm, norm_operands, with_operands
 from agrikern.ops.norm_act.bound import as_planned
@@ -75,9 +75,12 @@ class Nam(Operation):
     def plan(self) -> Run | None:
         x = self.x
         trains = needs_graph(*self.operands())
-        kernels = OP.kernels(x, unless=None if trains else nchw_fallback_reason(x))
+        stays_nchw = not (trains or self.norm.uses_batch_statistics) and is_nchw_on_cpu(x)
+        kernels = OP.kernels(x, unless=None if trains or stays_nchw else nchw_fallback_reason(x))
         if kernels is None:
             return None
+        if stays_nchw:
+            return partial(_infer_nchw, kernels, self.norm.eps)
         spec, convert = as_read(x, x.dtype)
         bound = _BoundNam(kernels, spec, self.norm)
 
@@ -90,6 +93,14 @@ class Nam(Operation):
         return converting(
             partial(direct_apply(_Nam), bound, offers) if trains else infer, [convert]
         )
+
+
+def _infer_nchw(
+    kernels: ModuleType, eps: float, x: Tensor, table: Any, _: None, *norm: Any
+) -> Tensor:
+    gamma, beta, mean, var, _batches = norm
+    table = gate_table(gamma, beta, mean, var, eps) if table is None else table
+    return kernels.forward_nchw(x, table.expand(3, x.shape[1]))
 
 
 class _BoundNam:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from agrikern.ops.autograd import first_order
 from agrikern.ops.dispatch import Op
-from agrikern.ops.layout import as_read, channels_last, nchw_fallback_reason
+from agrikern.ops.layout import as_read, channels_last, is_nchw_on_cpu, nchw_fallback_reason
 from agrikern.ops.operation import Operation, Run, converting
 from agrikern.ops.simam_gate import reference
 from agrikern.runtime.backend import needs_graph
@@ -40,9 +40,13 @@ class SimAM(Operation):
 
     def plan(self) -> Run | None:
         x = self.x
-        kernels = OP.kernels(x, unless=None if needs_graph(x) else nchw_fallback_reason(x))
+        trains = needs_graph(x)
+        stays_nchw = not trains and is_nchw_on_cpu(x)
+        kernels = OP.kernels(x, unless=None if trains or stays_nchw else nchw_fallback_reason(x))
         if kernels is None:
             return None
+        if stays_nchw:
+            return partial(kernels.forward_nchw, regularizer=float(self.regularizer))
         _, convert = as_read(x, x.dtype)
         return converting(
             partial(direct_apply(_SimAM), kernels, float(self.regularizer)), [convert]

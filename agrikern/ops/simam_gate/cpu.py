@@ -1,7 +1,8 @@
 from torch import Tensor
 
 from agrikern.runtime import native
-from agrikern.runtime.native import dense_floats, view
+from agrikern.runtime.maps import new_nchw
+from agrikern.runtime.native import dense_floats, nchw, view
 
 
 def forward(x: Tensor, regularizer: float, statistics: Tensor, out: Tensor) -> None:
@@ -9,6 +10,12 @@ def forward(x: Tensor, regularizer: float, statistics: Tensor, out: Tensor) -> N
     native.call(
         "simam_forward", view(x, x.dtype), regularizer, dense_floats(statistics), view(out, x.dtype)
     )
+
+
+def forward_nchw(x: Tensor, regularizer: float) -> Tensor:
+    out = new_nchw(x)
+    native.call("simam_forward_nchw", nchw(x, x.dtype), regularizer, nchw(out, x.dtype))
+    return out
 
 
 def backward(grad: Tensor, x: Tensor, statistics: Tensor, grad_x: Tensor) -> None:
