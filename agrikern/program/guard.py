@@ -17,8 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from agrikern.program.ir import Refusal
+from agrikern.runtime import native
 
 ABSENT: Any = object()
+MANY_ENTRIES = 200  # repay a call of the native loop, which is three times as fast as `map`
 PLAIN_TENSORS = frozenset((Tensor, nn.Parameter))
 SCALARS = frozenset(
     (type(None), type(...), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device)
@@ -69,6 +71,12 @@ class _Entries:
 
     def now(self) -> Iterator[Any]:
         return map(self.read, self.containers, self.keys, repeat(ABSENT))
+
+    def hold(self) -> bool:
+        """Whether each is the very object that it was."""
+        if len(self.keys) >= MANY_ENTRIES and self.read is dict.get and native.is_loaded():
+            return native.library().entries_hold(self.containers, self.keys, self.values, ABSENT)
+        return all(map(is_, self.now(), self.values))
 
 
 def _get(mapping: Mapping[Any, Any], key: Any, default: Any) -> Any:
@@ -167,9 +175,7 @@ class Guard:
         """What the slots hold now, or None if any fact has changed."""
         own = self._own
         are_same = all(map(is_, map(root.__dict__.get, own, repeat(ABSENT)), own.values()))
-        for entries in self._entries:
-            are_same = are_same and all(map(is_, entries.now(), entries.values))
-        if not are_same:
+        if not (are_same and all(map(_Entries.hold, self._entries))):
             if self.changed_entries(root):
                 return None
             # Equal values in new objects, such as a rate that a schedule sets on every step.

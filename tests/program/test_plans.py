@@ -13,6 +13,7 @@ import agrikern
 from agrikern import layers
 from agrikern.models.cases import CHECKED
 from agrikern.ops.conv import Conv
+from agrikern.program import guard
 from agrikern.testing.catalog import select
 from tests.support import channels_last, error, randomized
 
@@ -133,3 +134,24 @@ def test_deleted_model_is_freed_without_the_collector():
         assert not [weight for weight in weights if weight() is not None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("many_entries", [0, 10**9], ids=["native", "python"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block.m[0], "add", False),
+        lambda block: setattr(block.cv2.conv, "forward", lambda x: x[:, :4]),
+        lambda block: block.cv3._modules.update(act=torch.nn.Tanh()),
+    ],
+    ids=["changed", "added", "replaced"],
+)
+def test_both_loops_of_the_guard_see_an_entry_change(change, many_entries, monkeypatch):
+    monkeypatch.setattr(guard, "MANY_ENTRIES", many_entries)
+    block = randomized(layers.C3(8, 8)).eval()
+    x = torch.randn(2, 8, 5, 5)
+    before = block(x)
+    change(block)
+    with agrikern.use_backend("reference"):
+        expected = block(x)
+    assert error(block(x), expected) < 1e-5 < error(before, expected)

@@ -14,7 +14,8 @@ from agrikern import layers
 from agrikern.program import sequence
 from agrikern.program.footprints import Footprint
 from agrikern.runtime import native
-from tests.support import error, randomized
+from tests.support import channels_last, error, randomized
+from tests.swap import attention
 
 pytestmark = pytest.mark.usefixtures("_no_gradients")
 
@@ -119,3 +120,17 @@ def test_buffers_that_live_together_lie_apart(drawn):
         assert end <= size
         for later in buffers[i + 1 : earlier.last + 1]:
             assert offsets[later] >= end or offsets[later] + later.footprint.end <= offsets[earlier]
+
+
+@pytest.mark.parametrize("cls", [attention.SelfAttention, attention.ScaledQueries])
+def test_attention_does_not_end_a_sequence(cls, monkeypatch):
+    block = agrikern.accelerate(randomized(cls(32)).eval())
+    first, second = map(channels_last, torch.randn(2, 2, 32, 5, 6))
+    expected = plain(block, second)
+    block(first)
+    runs = []
+    run_sequence = native.run_sequence
+    monkeypatch.setattr(native, "run_sequence", lambda *args: runs.append(run_sequence(*args)))
+    monkeypatch.delattr(native, "call")
+    assert error(block(second), expected) < 1e-5
+    assert len(runs) == 1

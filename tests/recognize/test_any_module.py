@@ -158,10 +158,11 @@ def test_pasted_block_is_one_replayed_region(cls):
     assert not any(name.startswith("opaque") for name in nodes(model))
 
 
-def test_written_out_attention_is_fused():
-    found = nodes(with_block(attention.SelfAttention(32)))
+@pytest.mark.parametrize("cls", [attention.SelfAttention, attention.ScaledQueries])
+def test_written_out_attention_is_fused(cls):
+    found = nodes(with_block(cls(32)))
     assert found["torch attend"] == 1
-    assert not {"torch softmax", "torch matmul"} & found.keys()
+    assert not {"torch softmax", "torch matmul", "torch truediv"} & found.keys()
 
 
 @pytest.mark.parametrize("convert", [torch.clone, channels_last])

@@ -111,4 +111,29 @@ class SelfAttention(nn.Module):
         return (v @ weights.transpose(-2, -1)).view(x.shape)
 
 
-BLOCKS = Coordinate, EfficientChannel, MultiScale, DynamicSample, ShuffledGhost, SelfAttention
+class ScaledQueries(nn.Module):
+    """It scales q before the product, and adds a conv of v."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.depths = [channels // 4, channels // 4, channels // 2]
+        self.project = Unit(channels, 2 * channels)
+        self.local = nn.Conv2d(channels, channels, 3, padding=1, groups=channels)
+
+    def forward(self, x):
+        batch, _, height, width = x.shape
+        q, k, v = self.project(x).view(batch, 2, -1, height * width).split(self.depths, dim=2)
+        weights = ((q / 3).transpose(-2, -1) @ k).softmax(dim=-1)
+        mixed = (v @ weights.transpose(-2, -1)).view(x.shape)
+        return mixed + self.local(v.reshape(x.shape))
+
+
+BLOCKS = (
+    Coordinate,
+    EfficientChannel,
+    MultiScale,
+    DynamicSample,
+    ShuffledGhost,
+    SelfAttention,
+    ScaledQueries,
+)

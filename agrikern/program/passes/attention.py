@@ -11,15 +11,18 @@ from agrikern.program.traced import Traced
 PRODUCTS = ("matmul", "bmm")
 
 
-def attend(q: Tensor, k_t: Tensor, v: Tensor, scale: float, is_transposed: bool) -> Tensor:
+def attend(
+    q: Tensor, k_t: Tensor, v: Tensor, scale: float, is_transposed: bool, transposes_q: bool
+) -> Tensor:
     """With `is_transposed`, v and the result have their features before their tokens."""
+    q = q.mT if transposes_q else q
     is_usual = (
         q.ndim in (3, 4)
         and q.shape[:-2] == k_t.shape[:-2] == v.shape[:-2]
         and q.dtype is k_t.dtype is v.dtype
     )
     if not is_usual:
-        weights = (q @ k_t * scale).softmax(-1)
+        weights = (q * scale @ k_t).softmax(-1)
         return v @ weights.mT if is_transposed else weights @ v
     v = v.mT if is_transposed else v
     query, key, value = (x if x.ndim == 4 else x[:, None] for x in (q, k_t.mT, v))
@@ -45,33 +48,39 @@ def fuse_attention(segment: Segment) -> Segment:
             *(x for name, x in kwargs.items() if name != "_stacklevel" and x is not None),
         )
 
+    def unscaled(value: Any) -> tuple[Any, float]:
+        """What a constant multiplies to give the value, and that constant."""
+        match arguments(value, "mul"), arguments(value, "div", "truediv"):
+            case ((x, float(factor) | int(factor)), _) | ((float(factor) | int(factor), x), _):
+                return x, float(factor)
+            case _, (x, float(divisor) | int(divisor)) if divisor:
+                return x, 1 / divisor
+        return value, 1.0
+
+    def untransposed(value: Any) -> tuple[Any, bool]:
+        x, *dimensions = arguments(value, "transpose") or (None,)
+        return (x, True) if dimensions in ([-2, -1], [-1, -2]) else (value, False)
+
     def fused(weights: Any, v: Any, is_transposed: bool) -> Traced | None:
         scores, *options = arguments(weights, "softmax") or (None,)
         if options != [-1]:
             return None
-        scale = 1.0
-        match arguments(scores, "mul"), arguments(scores, "div", "truediv"):
-            case ((product, float(factor) | int(factor)), _) | (
-                (float(factor) | int(factor), product),
-                _,
-            ):
-                scores = product
-                scale = float(factor)
-            case _, (product, float(divisor) | int(divisor)) if divisor:
-                scores = product
-                scale = 1 / divisor
-        factors = arguments(scores, *PRODUCTS)
-        if len(factors) != 2 or not scale > 0:
+        product, scale = unscaled(scores)
+        factors = arguments(product, *PRODUCTS)
+        if len(factors) != 2:
             return None
-        return Traced.of(attend, *factors, v, scale, is_transposed)
+        scaled_q, transposes_q = untransposed(factors[0])
+        q, q_scale = unscaled(scaled_q)
+        if not scale * q_scale > 0:
+            return None
+        return Traced.of(attend, q, factors[1], v, scale * q_scale, is_transposed, transposes_q)
 
     nodes = []
     for node in segment.nodes:
         op = node.op
         if type(op) is Traced and op.template.name in PRODUCTS and len(op.call[0]) == 2:
             left, right = op.call[0]
-            weights, *dimensions = arguments(right, "transpose") or (None,)
-            is_transposed = dimensions in ([-2, -1], [-1, -2])
+            weights, is_transposed = untransposed(right)
             op = fused(left, right, False) or (is_transposed and fused(weights, left, True)) or op
         nodes.append(Node(op, node.outputs, node.block))
     return segment.with_nodes(nodes)
