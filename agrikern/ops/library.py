@@ -16,9 +16,9 @@ from torch import Tensor
 from agrikern.ops.flattening import Flat, unflatten
 from agrikern.ops.layout import channels_last, in_layout
 from agrikern.ops.operation import Operation
-from agrikern.ops.tape import Tape, address, take_tape
+from agrikern.ops.tape import Tape, take_tape
 from agrikern.runtime.backend import autocast_dtype
-from agrikern.runtime.maps import cast
+from agrikern.runtime.maps import cast, storage_address
 
 Declaration = TypeVar("Declaration", bound=type[Operation])
 
@@ -123,7 +123,7 @@ def _forward(tensors: list[Tensor], statistics: list[Tensor], *rest: Any) -> lis
     else:
         with torch.no_grad():
             y = settings.run(tensors, updated)
-    return [_as_promised(y, settings.is_last, set(map(address, tensors))), token, *updated]
+    return [_as_promised(y, settings.is_last, set(map(storage_address, tensors))), token, *updated]
 
 
 def _fake_forward(tensors: list[Tensor], statistics: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -138,7 +138,7 @@ def _backward(grad: Tensor, token: Tensor, tensors: list[Tensor], *rest: Any) ->
     if tape is None or not tape.fits(tensors, settings.needs):
         tape = Tape(tensors, settings.needs)
         tape.record(settings.run)
-    taken = set(map(address, (grad, *tensors)))
+    taken = set(map(storage_address, (grad, *tensors)))
     needed = [x for x, need in zip(tensors, settings.needs, strict=True) if need]
     return [
         _as_promised(_in_layout(found, _is_last(x)), _is_last(x), taken)
@@ -189,8 +189,8 @@ def _in_layout(x: Tensor, is_last: bool) -> Tensor:
 
 def _as_promised(x: Tensor, is_last: bool, taken: set[int]) -> Tensor:
     """A dense tensor with the fake one's strides, at the start of memory that is not `taken`."""
-    if x.storage_offset() or address(x) in taken:
+    if x.storage_offset() or storage_address(x) in taken:
         x = x.clone()
-    taken.add(address(x))
+    taken.add(storage_address(x))
     strides = _empty(x, is_last, device="meta").stride()
     return x if x.stride() == strides else x.as_strided(x.shape, strides)

@@ -14,13 +14,9 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from agrikern.runtime import internals
+from agrikern.runtime.maps import storage_address
 
 _tapes: "WeakKeyDictionary[UntypedStorage, Tape]" = WeakKeyDictionary()
-
-
-def address(x: Tensor) -> int:
-    """Equal for tensors that share memory."""
-    return x.untyped_storage().data_ptr()
 
 
 class Tape:
@@ -39,12 +35,12 @@ class Tape:
     def record(self, function: Callable[[Sequence[Tensor]], Tensor]) -> Tensor:
         """Gives the function's result."""
         leaves = self._leaves
-        borrowed = set(map(address, leaves))
+        borrowed = set(map(storage_address, leaves))
         owned = set()
 
         def pack(x: Tensor) -> Callable[[], Tensor]:
-            if address(x) not in borrowed:
-                owned.add(address(x))
+            if storage_address(x) not in borrowed:
+                owned.add(storage_address(x))
                 return x.detach().detach
             for leaf in leaves:
                 if x is leaf or internals.base_of(x) is leaf:
@@ -56,7 +52,7 @@ class Tape:
         with internals.above_autograd(), torch.enable_grad(), saved_tensors_hooks(pack, call):
             y = function(leaves)
             self._edge = get_gradient_edge(y)
-        y = y.detach().clone() if address(y) in owned else y.detach()
+        y = y.detach().clone() if storage_address(y) in owned else y.detach()
         for leaf in leaves:
             leaf.data = leaf.new_empty(0)
         return y

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -15,9 +14,9 @@ from agrikern.ops.conv import Conv
 from agrikern.program.executable import Executable, Stage
 from agrikern.program.nodes import ToContiguous, is_fused
 from agrikern.program.plan import Context, PlacedNode, PlannedSegment
+from agrikern.runtime.maps import ALLOCATORS, storage_address
 
 MIN_NODES = 3  # a replay costs about as much as launching so many
-ALLOCATORS = (torch.empty, torch.empty_strided, torch.empty_like, Tensor.new_empty)
 
 
 class Ends(NamedTuple):
@@ -156,11 +155,6 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype
 
 
-def address(x: Tensor) -> int:
-    """Of the memory that x is a part of."""
-    return x.untyped_storage().data_ptr()
-
-
 class FixedResult:
     """Makes a planned node write its result to the same address on each call, for a graph to read.
 
@@ -173,7 +167,7 @@ class FixedResult:
         with _Allocations({}) as allocations:
             self.result = run()
         given = enumerate(allocations.given)
-        self._fixed = {i: x for i, x in given if address(x) == address(self.result)}
+        self._fixed = {i: x for i, x in given if storage_address(x) == storage_address(self.result)}
 
     def fill(self, run: Callable[[], Tensor]) -> None:
         with _Allocations(self._fixed):

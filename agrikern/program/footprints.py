@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 from agrikern.runtime import native
 from agrikern.runtime.backend import is_plain
+from agrikern.runtime.maps import ALLOCATORS, storage_address
 
 # The PyTorch functions that touch no value. `__get__` reads an attribute, such as a shape.
-ALLOCATORS = frozenset(("empty", "empty_like", "empty_strided", "new_empty"))
 QUERIES = frozenset(
     "__len__ data_ptr dim element_size is_contiguous is_floating_point is_neg numel size "  # noqa: SIM905
     "stride".split()
@@ -63,7 +63,7 @@ class _Watcher(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if self.touches_values or name in QUERIES:
             return result
-        if name in ALLOCATORS:
+        if function in ALLOCATORS:
             self.allocated.append(result)
         elif name not in VIEWS or not _is_view(result, args, kwargs or {}):
             self.touches_values = True
@@ -80,13 +80,11 @@ def _is_view(result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> boo
     """A tensor among the other arguments would be an index, whose value picks the view."""
     given = _tensors([args, list(kwargs.values())])
     return len(given) == 1 and all(
-        is_plain(y) and y.dtype is given[0].dtype and _storage(y) == _storage(given[0])
+        is_plain(y)
+        and y.dtype is given[0].dtype
+        and storage_address(y) == storage_address(given[0])
         for y in _tensors(result)
     )
-
-
-def _storage(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr()
 
 
 def _is_addressable(x: Any) -> bool:

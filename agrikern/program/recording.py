@@ -15,13 +15,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from agrikern.ops.autograd import Gradients, first_order
 from agrikern.ops.dispatch import current_log, record_choices
 from agrikern.ops.weight_cast import is_cast
-from agrikern.program.ends import NO_ENDS, Ends, FixedResult, address
+from agrikern.program.ends import NO_ENDS, Ends, FixedResult
 from agrikern.program.guard import is_scalar
 from agrikern.program.ir import Refusal
 from agrikern.program.plan import plans_in_use
 from agrikern.runtime import cuda_graphs
 from agrikern.runtime.backend import is_plain, needs_graph, set_within
 from agrikern.runtime.internals import direct_apply
+from agrikern.runtime.maps import storage_address
 
 # Takes the inputs and the weights, and gives lists, tuples or dicts of tensors.
 Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
@@ -166,7 +167,7 @@ class Recording:
             self._leaves, self._tree = tree_flatten(result)
             outputs = self._take_outputs()
             self._outputs = [y.detach() for y in outputs]
-            self._addresses = set(map(address, (*self._inputs, *self._outputs)))
+            self._addresses = set(map(storage_address, (*self._inputs, *self._outputs)))
             self._is_differentiable = list(map(needs_graph, outputs))
             if any(self._is_differentiable):
                 self._capture_backward(outputs, [*statics, *compress(aliases, self._is_trained)])
@@ -189,8 +190,8 @@ class Recording:
         if not all(is_plain(leaf) or is_scalar(leaf) for leaf in leaves):
             raise Refusal("it returns something other than tensors")
         outputs = {id(y): y for y in leaves if isinstance(y, Tensor)}.values()
-        given = {address(x) for x in (*inputs, *aliases)}
-        storages = [address(y) for y in outputs if y.numel()]
+        given = {storage_address(x) for x in (*inputs, *aliases)}
+        storages = [storage_address(y) for y in outputs if y.numel()]
         if len(set(storages) - given) < len(storages):
             raise Refusal("its results share memory with each other or with its input")
         if ends := list(filter(needs_graph, outputs)):
@@ -250,7 +251,9 @@ class Recording:
         self._launch(inputs, ends)
         leaves, tree = tree_flatten(ends.last(inputs, self._result(self._outputs)))
         tensors = {id(y): y for y in leaves if isinstance(y, Tensor)}
-        copies = {key: y.clone() for key, y in tensors.items() if address(y) in self._addresses}
+        copies = {
+            key: y.clone() for key, y in tensors.items() if storage_address(y) in self._addresses
+        }
         self.memory.pool.release()
         return tree_unflatten([copies.get(id(y), y) for y in leaves], tree)
 

@@ -17,7 +17,7 @@ from agrikern.runtime import cuda_cast, cuda_launch, triton_launch
 from agrikern.testing.catalog import select
 from tests.offline import cuda_host, emulation
 from tests.ops.test_pooling import POOLS, check_ties
-from tests.program import test_replay
+from tests.program import loops
 from tests.program.graphs import counted_graphs
 from tests.support import channels_last, error, randomized
 
@@ -129,7 +129,7 @@ class TwoHeads(torch.nn.Module):
 
 @pytest.mark.parametrize(
     "loop",
-    [test_replay.writes_data, test_replay.leaves_an_output_unused],
+    [loops.writes_data, loops.leaves_an_output_unused],
     ids=lambda loop: loop.__name__,
 )
 def test_replay_casts_the_live_weights(loop, monkeypatch):
@@ -144,18 +144,18 @@ def test_replay_casts_the_live_weights(loop, monkeypatch):
             loop(net, x, step)
 
     with agrikern.use_backend("auto"):
-        expected = test_replay.trained(copy.deepcopy(model), under_autocast, images)
+        expected = loops.trained(copy.deepcopy(model), under_autocast, images)
         monkeypatch.setattr(weight_cast, "has_kernel", lambda _: True)
         monkeypatch.setattr(
             cuda_launch, "submit", lambda *launch: casts.append(cuda_host.submit(*launch))
         )
         with counted_graphs("cpu") as graphs:
-            found = test_replay.trained(model, under_autocast, images)
+            found = loops.trained(model, under_autocast, images)
     assert graphs.replays == 6
     assert len(casts) >= 2 * len(images)
     assert error(found, expected) < 1e-3
     is_untouched = torch.equal(model.right.conv.weight, initial)
-    assert is_untouched == (loop is test_replay.leaves_an_output_unused)
+    assert is_untouched == (loop is loops.leaves_an_output_unused)
 
 
 @pytest.mark.parametrize(
