@@ -43,6 +43,16 @@ def kernels_run():
     ran.extend(choice.op for choice in choices if choice.backend != "reference")
 
 
+@contextmanager
+def use_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def run_python(*arguments, timeout=1200, **environment):
     """Runs Python from the repository's root, and returns what it printed."""
     done = subprocess.run(

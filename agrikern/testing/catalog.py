@@ -81,8 +81,11 @@ def select(filters: Sequence[str] = (), timed: bool = False) -> list[Case]:
     patterns = []
     for text in dict.fromkeys(filters):
         is_known = any(_matches(case, text) for case in cases)
-        if is_yaml(text) or is_checkpoint(text) or (is_name(text) and not is_known):
+        name = text.removeprefix("model/")
+        if is_yaml(text) or is_checkpoint(text):
             models.append(model_case(text, timed))
+        elif is_name(name) and not is_known:
+            models.append(model_case(name, timed))
         elif is_known:
             patterns.append(text)
         else:

@@ -37,7 +37,7 @@ def test_cuda_kernels_on_the_host():
 
 
 def test_cpu_kernels_at_avx512_width_under_sanitizers():
-    run_checks("check_wide", **sanitizer())
+    run_checks("check_wide", OMP_NUM_THREADS="2", **sanitizer())
 
 
 @needs_triton

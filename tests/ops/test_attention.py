@@ -5,7 +5,7 @@ import torch
 
 import agrikern
 from agrikern import layers, ops
-from tests.support import channels_last, error, kernels_run, randomized
+from tests.support import channels_last, error, kernels_run, randomized, use_threads
 
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -119,14 +119,10 @@ def test_threads_share_the_sums_over_one_image(make, op, size, needs_grad_x):
 
     with agrikern.use_backend("reference"):
         expected = results()
-    before = torch.get_num_threads()
-    torch.set_num_threads(5)
-    try:
+    with use_threads(5):
         with kernels_run() as ran:
             first = results()
         second = results()
-    finally:
-        torch.set_num_threads(before)
     assert op in ran
     assert error(first, expected) < 1e-5
     assert all(map(torch.equal, first, second))

@@ -13,7 +13,7 @@ from agrikern.ops import layout
 from agrikern.parity import rule
 from agrikern.runtime import native
 from tests.ops.test_properties import quick
-from tests.support import error, kernels_run, randomized
+from tests.support import error, kernels_run, randomized, use_threads
 
 # Each one's layer for a number of channels, its op, and a mode in which nothing is converted.
 GATES = [
@@ -59,12 +59,8 @@ def test_bfloat16(make, op, mode):
 @each_gate
 @pytest.mark.parametrize("shape", [(1, 70, 37, 41), (2, 3, 300, 301)], ids=str)
 def test_threads_share_the_planes_of_one_image(make, op, mode, shape):
-    before = torch.get_num_threads()
-    torch.set_num_threads(5)
-    try:
+    with use_threads(5):
         check_gate(make, op, mode, shape)
-    finally:
-        torch.set_num_threads(before)
 
 
 def test_simam_keeps_the_variance_of_a_large_plane_with_a_large_mean():

@@ -30,6 +30,11 @@ class Residual(Three):
         return self.c(self.a(x) + self.b(x))
 
 
+class SumAtTheEnd(Three):
+    def forward(self, x):
+        return self.a(x) + self.c(self.b(x))
+
+
 class SumOfTwoThatAreReadAgain(Three):
     def forward(self, x):
         y = self.a(x)
@@ -61,10 +66,19 @@ class Ghosts(Three):
     forward = Chain.forward
 
 
-@pytest.mark.parametrize("used", [slice(1), slice(None)], ids=["first-output", "all-outputs"])
-@pytest.mark.parametrize(
-    "cls", [Chain, Residual, SumOfTwoThatAreReadAgain, ReadTwiceByOneConv, Returned, Ghosts]
+BLOCKS = (
+    Chain,
+    Residual,
+    SumAtTheEnd,
+    SumOfTwoThatAreReadAgain,
+    ReadTwiceByOneConv,
+    Returned,
+    Ghosts,
 )
+
+
+@pytest.mark.parametrize("used", [slice(1), slice(None)], ids=["first-output", "all-outputs"])
+@pytest.mark.parametrize("cls", BLOCKS)
 def test_two_backward_passes_are_right_and_change_nothing_of_the_callers(cls, used):
     block = agrikern.accelerate(randomized(cls()))
     x = channels_last(torch.randn(2, 8, 6, 5)).requires_grad_()

@@ -6,7 +6,7 @@ import torch
 import agrikern
 from agrikern.runtime import native
 from agrikern.runtime.backend import KernelError
-from tests.support import error, kernels_run, randomized, run_python
+from tests.support import error, kernels_run, randomized, run_python, use_threads
 
 
 def test_backends():
@@ -81,12 +81,8 @@ def test_any_thread_count_is_right_and_repeats_exactly(threads):
 
     with agrikern.use_backend("reference"):
         expected = run()
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with use_threads(threads):
         first, second = run(), run()
-    finally:
-        torch.set_num_threads(before)
     assert error(first, expected) < 1e-5
     assert all(map(torch.equal, first, second))
 

@@ -63,13 +63,14 @@ for call in range(10_000):
     x = torch.rand(1, 4, 100 - call % 97, 106 - call % 103)
     block(x).sum().backward() if call % 4 == 0 else frozen(x)
     if call in (999, 9_999):
-        gc.collect()
+        for _ in range(8):  # each stops tracking one more level of nested tuples of numbers
+            gc.collect()
         peaks.append((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, len(gc.get_objects())))
 print(*(last - first for first, last in zip(*peaks)))
 """
     kilobytes, objects = map(int, run_python("-c", code).split())
     assert kilobytes < 4000
-    assert objects < 1000
+    assert objects < 200
 
 
 def test_without_triton():

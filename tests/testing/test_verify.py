@@ -14,7 +14,7 @@ from agrikern.ops.norm_act import cpu as norm_cpu
 from agrikern.parity.case import Call, Case
 from agrikern.testing import verify
 from agrikern.testing.catalog import is_model, select
-from tests.support import spoil_kernel
+from tests.support import spoil_kernel, use_threads
 
 TARGETS = verify.targets()
 BEST_CPU = [target for target in TARGETS if target.backend == "cpu"][-1:]
@@ -41,7 +41,9 @@ CHECKS = [
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_case_has_parity(check):
-    outcome = verify.run(check)
+    is_threaded = check.case.name.startswith("op/") or check.case.name == "model/yolov5s"
+    with use_threads(2 if is_threaded else 1):
+        outcome = verify.run(check)
     assert outcome.ok, outcome.detail
     if check.dtype is torch.float32 and check.mode == "inference":
         assert outcome.status == "passed", outcome.detail
@@ -107,3 +109,8 @@ def test_inconclusive_check_is_not_reported_as_passed(command, tmp_path, monkeyp
 def test_unknown_filter_is_named():
     with pytest.raises(ValueError, match="no case matches 'yolov9'"):
         select(["yolov9"])
+
+
+@pytest.mark.parametrize("text", ["yolov5n", "model/yolov5n"])
+def test_a_model_without_a_case_is_found_by_its_name(text):
+    assert [case.name for case in select([text])] == ["model/yolov5n"]
