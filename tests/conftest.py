@@ -9,6 +9,11 @@ from agrikern.runtime import backend, native
 from tests.support import use_threads
 
 
+def pytest_collection_modifyitems(items):
+    """The tests that take minutes start first."""
+    items.sort(key=lambda item: item.path.name != "test_offline.py")
+
+
 def pytest_collection_finish():
     """Otherwise a fifth of the time goes to searching PyTorch's own objects for cycles."""
     gc.freeze()

@@ -12,7 +12,7 @@ from agrikern.parity import first_use
 from agrikern.parity.case import Case
 from agrikern.testing.catalog import select
 from tests.offline import emulation
-from tests.offline.check_interpreted import _patch_the_language_once_per_launch  # noqa: F401
+from tests.offline.interpreter import _quick_interpreter  # noqa: F401
 from tests.support import channels_last, error, randomized
 
 CASES = [

@@ -16,6 +16,7 @@ from agrikern.program.passes import Options
 from agrikern.runtime import cuda_cast, cuda_launch, triton_launch
 from agrikern.testing.catalog import select
 from tests.offline import cuda_host, emulation
+from tests.offline.interpreter import _quick_interpreter  # noqa: F401
 from tests.ops.test_pooling import POOLS, check_ties
 from tests.program import loops
 from tests.program.graphs import counted_graphs

@@ -20,6 +20,7 @@ from agrikern.runtime import backend, triton_launch
 from agrikern.testing.catalog import select
 from tests.layers.test_study_blocks import check_far_codewords
 from tests.offline import emulation
+from tests.offline.interpreter import _quick_interpreter  # noqa: F401
 from tests.ops.test_attention import LARGE_LOGITS, check_gate_ties, check_large_logits
 from tests.ops.test_conv import check_tf32
 from tests.ops.test_losses import check_singular_points
@@ -34,25 +35,6 @@ CASES = [
     if not case.name.startswith(tuple(f"op/conv/{name}" for name in LEFT_OUT))
 ]
 DTYPES = (torch.float32, torch.float16)
-
-
-@pytest.fixture(autouse=True)
-def _patch_the_language_once_per_launch(monkeypatch):
-    """The interpreter does it again for each call of a device function: a third of its time."""
-    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def once(function):
-        if function.__module__ in modules:
-            return None
-        modules.add(function.__module__)
-        return patch(function)
-
-    def fresh_launch(*args, **kwargs):
-        modules.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
 
 
 @pytest.mark.parametrize(

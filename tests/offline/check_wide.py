@@ -39,20 +39,25 @@ def _wide_module(tmp_path_factory):
         "-O0",
         "-fPIC",
         "-Wno-psabi",
-        *SANITIZE,
     ]
     options = ["-DAGRIKERN_WIDE", "-DAGRIKERN_MODULE=_cpu_wide", "-fvisibility=hidden"]
     options += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 
+    # The linker keeps the first copy of an inline function, so the bindings go last.
+    bindings = ROOT / "csrc/cpu/module.cpp"
+    sources = [*(path for path in bindings.parent.glob("*.cpp") if path != bindings), bindings]
+
     def build(source):
-        subprocess.run(
-            [*compiler, *options, "-c", source, "-o", folder / f"{source.stem}.o"], check=True
-        )
+        checks = [] if source == bindings else SANITIZE  # which would triple its time
+        command = [*compiler, *checks, *options, "-c", source, "-o", folder / f"{source.stem}.o"]
+        subprocess.run(command, check=True)
         return folder / f"{source.stem}.o"
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        objects = list(pool.map(build, (ROOT / "csrc/cpu").glob("*.cpp")))
-    subprocess.run([*compiler, "-shared", *objects, "-o", folder / "wide.so"], check=True)
+        objects = list(pool.map(build, sources))
+    subprocess.run(
+        [*compiler, *SANITIZE, "-shared", *objects, "-o", folder / "wide.so"], check=True
+    )
     spec = importlib.util.spec_from_file_location(NAME, folder / "wide.so")
     sys.modules[NAME] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[NAME])

@@ -7,7 +7,6 @@ import torch
 
 from agrikern.parity.rule import Setting, float_tensors
 from agrikern.testing.catalog import select
-from tests.offline.test_offline import run_checks
 
 pytest.importorskip("triton")
 from bench.dry_run import META, dry_run
@@ -56,11 +55,3 @@ def test_a_training_step_keeps_its_budget_and_has_no_glue(block, dtype, channels
     most, of_pytorch = BUDGETS[block]
     assert sorted(launch.name for launch in launches if not launch.grid) == of_pytorch
     assert len(launches) <= most
-
-
-def test_compiled_blocks():
-    run_checks("check_blocks_compiled", TRITON_INTERPRET="0")
-
-
-def test_interpreted_blocks():
-    run_checks("check_blocks_interpreted", TRITON_INTERPRET="1")

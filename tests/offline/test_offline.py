@@ -25,15 +25,15 @@ def sanitizer():
     return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
-# The longest goes first, so that an idle worker can still take the later ones.
+# The longest goes first, so that no worker is left waiting for one of them at the end.
 @needs_triton
 def test_gpu_kernels_compile_for_every_architecture():
     run_checks("check_compiled", TRITON_INTERPRET="0")
 
 
 @needs_triton
-def test_cuda_kernels_on_the_host():
-    run_checks("check_cuda_on_host", TRITON_INTERPRET="1", **sanitizer())
+def test_triton_kernels_in_the_interpreter():
+    run_checks("check_interpreted", TRITON_INTERPRET="1")
 
 
 def test_cpu_kernels_at_avx512_width_under_sanitizers():
@@ -41,5 +41,15 @@ def test_cpu_kernels_at_avx512_width_under_sanitizers():
 
 
 @needs_triton
-def test_triton_kernels_in_the_interpreter():
-    run_checks("check_interpreted", TRITON_INTERPRET="1")
+def test_cuda_kernels_on_the_host():
+    run_checks("check_cuda_on_host", TRITON_INTERPRET="1", **sanitizer())
+
+
+@needs_triton
+def test_compiled_blocks():
+    run_checks("check_blocks_compiled", TRITON_INTERPRET="0")
+
+
+@needs_triton
+def test_interpreted_blocks():
+    run_checks("check_blocks_interpreted", TRITON_INTERPRET="1")
