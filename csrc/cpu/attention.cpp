@@ -1,5 +1,5 @@
-// softmax(scale · q kᵀ) v in fp32, without gradients. Keys and values are packed once per head. A
-// task's block of scores stays in L2 between its two products.
+// softmax(scale · q kᵀ) v in fp32. Keys and values are packed once per head. A block of queries'
+// scores stays in L2 between its products, and backward computes them again.
 #include "conv.h"
 
 namespace agrikern {
@@ -22,52 +22,151 @@ float exponentiate(float* scores, Index size, float scale) {
   return sum_of_lanes(total);
 }
 
+// A [tokens][features] matrix as the right operand of a product, or its transpose.
+Filter matrix(const float* data, Index tokens, Index token_stride, Index features,
+              Index feature_stride = 1) {
+  return {data, features, tokens, 1, 1, feature_stride, token_stride, 0, 0, false};
+}
+Filter matrix(const Heads& x, Index head) {
+  return matrix(x.at(head), x.tokens, x.token_stride, x.features, x.feature_stride);
+}
+Filter transposed(Filter b) {
+  std::swap(b.out_channels, b.in_channels);
+  std::swap(b.out_stride, b.in_stride);
+  return b;
+}
+
+// The panels of a right operand.
+struct Packed {
+  float* data;
+  Index depth, columns;
+
+  static Index size(const Filter& b) { return round_up(b.out_channels, kPanel) * b.in_channels; }
+  static Packed at(float* data, const Filter& b) { return {data, b.in_channels, b.out_channels}; }
+  static Packed pack(float* data, const Filter& b) {
+    const Packed packed = at(data, b);
+    for (Index first = 0; first < packed.columns; first += kPanel)
+      pack_panel(b, first / kPanel, packed.panel(first));
+    return packed;
+  }
+
+  float* panel(Index first) const { return data + first * depth; }
+  int width(Index first) const { return std::min<Index>(kPanel, columns - first); }
+
+  // c = a · this
+  void times(const float* a, Index a_stride, Index rows, float* c, Index c_stride) const {
+    const Columns left{a, a_stride, depth};
+    for (Index first = 0; first < columns; first += kPanel)
+      multiply({&left, 1, panel(first), c + first, c_stride, rows, width(first), false});
+  }
+
+  // c = aᵀ · this, or c += that. `spare` takes one panel of a.
+  void transposed_times(const Filter& a, float* spare, float* c, Index c_stride,
+                        bool accumulate) const {
+    const Columns left{spare, 1, depth};
+    for (Index row = 0; row < a.out_channels; row += kPanel) {
+      pack_panel(a, row / kPanel, spare);
+      for (Index first = 0; first < columns; first += kPanel)
+        multiply_panels({&left, 1, panel(first), c + row * c_stride + first, c_stride,
+                         std::min<Index>(kPanel, a.out_channels - row), width(first), accumulate});
+    }
+  }
+};
+
+// The scores of a block of queries.
+struct Block {
+  Index pitch, most_rows;
+
+  explicit Block(Index keys)
+      : pitch(plane_pitch(round_up(keys, kLanes))),
+        most_rows(std::clamp<Index>(machine.l2_bytes / 8 / pitch, 2 * kTileRows, 48)) {}
+};
+
 }  // namespace
 
 void attention_forward(Team& team, Heads q, Heads k, Heads v, float scale, Heads out) {
-  const Index heads = q.batch * q.heads, keys = k.tokens;
-  const Index key_panels = ceil_div(keys, kPanel), value_panels = ceil_div(v.features, kPanel);
-  const Index key_size = k.features * kPanel, value_size = keys * kPanel;
-  float* packed_keys = team.take(heads * key_panels * key_size);
-  float* packed_values = team.take(heads * value_panels * value_size);
-  const Index pitch = plane_pitch(round_up(keys, kLanes));
-  const Index most_rows = std::clamp<Index>(machine.l2_bytes / 8 / pitch, 2 * kTileRows, 48);
-  const Index blocks = ceil_div(q.tokens, most_rows);
-  const auto scores = team.take_each(most_rows * pitch), totals = team.take_each(most_rows);
+  const Index heads = q.batch * q.heads;
+  const Index key_size = Packed::size(transposed(matrix(k, 0)));
+  const Index value_size = Packed::size(matrix(v, 0));
+  float* keys = team.take(heads * key_size);
+  float* values = team.take(heads * value_size);
+  const Block block(k.tokens);
+  const Index blocks = ceil_div(q.tokens, block.most_rows);
+  const auto scores = team.take_each(block.most_rows * block.pitch);
+  const auto totals = team.take_each(block.most_rows);
 
   team.run(2 * heads, [&](Index task, Index) {
     const Index head = task / 2;
-    const Filter key{k.at(head),       keys, k.features, 1,    1, k.token_stride,
-                     k.feature_stride, 0,    0,          false};
-    const Filter value{v.at(head),       v.features,     keys, 1, 1,
-                       v.feature_stride, v.token_stride, 0,    0, false};
-    for (Index panel = 0; task % 2 == 0 && panel < key_panels; ++panel)
-      pack_panel(key, panel, packed_keys + (head * key_panels + panel) * key_size);
-    for (Index panel = 0; task % 2 == 1 && panel < value_panels; ++panel)
-      pack_panel(value, panel, packed_values + (head * value_panels + panel) * value_size);
+    task % 2 ? Packed::pack(values + head * value_size, matrix(v, head))
+             : Packed::pack(keys + head * key_size, transposed(matrix(k, head)));
   });
 
   team.run(heads * blocks, [&](Index task, Index worker) {
     const Index head = task / blocks;
     const Range rows(q.tokens, blocks, task % blocks);
-    const Columns queries{q.at(head) + rows.begin * q.token_stride, q.token_stride, q.features};
-    for (Index panel = 0; panel < key_panels; ++panel)
-      multiply({&queries, 1, packed_keys + (head * key_panels + panel) * key_size,
-                scores[worker] + panel * kPanel, pitch, rows.size(),
-                int(std::min<Index>(kPanel, keys - panel * kPanel)), false});
+    Packed::at(keys + head * key_size, transposed(matrix(k, head)))
+        .times(q.at(head, rows.begin), q.token_stride, rows.size(), scores[worker], block.pitch);
     for (Index r = 0; r < rows.size(); ++r)
-      totals[worker][r] = exponentiate(scores[worker] + r * pitch, keys, scale);
+      totals[worker][r] = exponentiate(scores[worker] + r * block.pitch, k.tokens, scale);
 
-    const Columns weights{scores[worker], pitch, keys};
-    float* result = out.at(head) + rows.begin * out.token_stride;
-    for (Index panel = 0; panel < value_panels; ++panel)
-      multiply({&weights, 1, packed_values + (head * value_panels + panel) * value_size,
-                result + panel * kPanel, out.token_stride, rows.size(),
-                int(std::min<Index>(kPanel, v.features - panel * kPanel)), false});
+    float* result = out.at(head, rows.begin);
+    Packed::at(values + head * value_size, matrix(v, head))
+        .times(scores[worker], block.pitch, rows.size(), result, out.token_stride);
     for (Index r = 0; r < rows.size(); ++r, result += out.token_stride)
       for_each_vector(v.features, [&](Index f, int count) AGRIKERN_LAMBDA {
         store(result + f, load(result + f, count) / totals[worker][r], count);
       });
+  });
+}
+
+// With P the weights, dP = g·vᵀ, and δ = Σ P ⊙ dP along each row:
+//   dS = scale · P ⊙ (dP − δ),  dq = dS·k,  dk = dSᵀ·q,  dv = Pᵀ·g.
+void attention_backward(Team& team, Heads grad, Heads q, Heads k, Heads v, float scale,
+                        Heads grad_q, Heads grad_k, Heads grad_v) {
+  const Index heads = q.batch * q.heads, parts = grad_k.batch / q.batch, keys = k.tokens;
+  const Block block(keys);
+  const Index pitch = block.pitch;
+  const auto turned_keys = team.take_each(Packed::size(transposed(matrix(k, 0))));
+  const auto turned_values = team.take_each(Packed::size(transposed(matrix(v, 0))));
+  const auto plain_keys = team.take_each(Packed::size(matrix(k, 0)));
+  const auto weights = team.take_each(block.most_rows * pitch);
+  const auto grad_scores = team.take_each(block.most_rows * pitch);
+  const auto spare = team.take_each(block.most_rows * kPanel);
+  const auto right =
+      team.take_each(block.most_rows * round_up(std::max(q.features, v.features), kPanel));
+
+  team.run(parts * heads, [&](Index task, Index worker) {
+    const Index head = task % heads;
+    const Packed k_t = Packed::pack(turned_keys[worker], transposed(matrix(k, head)));
+    const Packed v_t = Packed::pack(turned_values[worker], transposed(matrix(v, head)));
+    const Packed k_plain = Packed::pack(plain_keys[worker], matrix(k, head));
+    const Range part(q.tokens, parts, task / heads);
+    const Index blocks = ceil_div(part.size(), block.most_rows);
+    for (Index b = 0; b < blocks; ++b) {
+      const Range range(part.size(), blocks, b);
+      const Index first = part.begin + range.begin, rows = range.size();
+      k_t.times(q.at(head, first), q.token_stride, rows, weights[worker], pitch);
+      v_t.times(grad.at(head, first), grad.token_stride, rows, grad_scores[worker], pitch);
+      for (Index r = 0; r < rows; ++r) {
+        float* p = weights[worker] + r * pitch;
+        float* d = grad_scores[worker] + r * pitch;
+        const float share = 1 / exponentiate(p, keys, scale);
+        const float delta = dot(p, d, keys) * share;
+        for_each_quad(keys, [&](Index i, auto count) AGRIKERN_LAMBDA {
+          const auto weight = load(p + i, count) * share;
+          store(p + i, weight, count);
+          store(d + i, weight * (load(d + i, count) - delta) * scale, count);
+        });
+      }
+      k_plain.times(grad_scores[worker], pitch, rows, grad_q.at(head, first), grad_q.token_stride);
+      const auto add_product = [&](const float* scores, const Heads& x, const Heads& sum) {
+        Packed::pack(right[worker], matrix(x.at(head, first), rows, x.token_stride, x.features))
+            .transposed_times(matrix(scores, rows, pitch, keys), spare[worker], sum.at(task),
+                              sum.token_stride, b > 0);
+      };
+      add_product(grad_scores[worker], q, grad_k);
+      add_product(weights[worker], grad, grad_v);
+    }
   });
 }
 

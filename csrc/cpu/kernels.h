@@ -66,17 +66,20 @@ void conv_forward(Team& team, std::vector<Source> sources, Filter filter, const 
 void conv_weight_gradient(Team& team, Map grad, Map x, Geometry geometry, Pair kernel,
                           bool winograd, float* grad_weight);
 
-// attention.cpp. The features of `q` and of `out` adjoin.
+// attention.cpp. Features adjoin, but for those of `k` and `v`.
 struct Heads {  // [batch][head][token][feature], in fp32
   float* data;
   Index batch, heads, tokens, features;
   Index batch_stride, head_stride, token_stride, feature_stride;
 
-  float* at(Index head) const {  // numbered through the batch
-    return data + head / heads * batch_stride + head % heads * head_stride;
+  float* at(Index head, Index token = 0) const {  // heads are numbered through the batch
+    return data + head / heads * batch_stride + head % heads * head_stride + token * token_stride;
   }
 };
 void attention_forward(Team& team, Heads q, Heads k, Heads v, float scale, Heads out);
+// The queries are cut into parts, and `grad_k` and `grad_v` have a batch for each, to be summed.
+void attention_backward(Team& team, Heads grad, Heads q, Heads k, Heads v, float scale,
+                        Heads grad_q, Heads grad_k, Heads grad_v);
 
 // depthwise.cpp. `weight` is [C][size][size], with size 3, 5 or 7, and the padding is size / 2.
 struct Stencil {

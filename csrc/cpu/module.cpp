@@ -210,6 +210,7 @@ PYBIND11_MODULE(AGRIKERN_MODULE, module) {
   AGRIKERN_BIND(conv_forward);
   AGRIKERN_BIND(conv_weight_gradient);
   AGRIKERN_BIND(attention_forward);
+  AGRIKERN_BIND(attention_backward);
   AGRIKERN_BIND(depthwise_forward);
   AGRIKERN_BIND(depthwise_weight_gradient);
   AGRIKERN_BIND(channel_gate);

@@ -18,6 +18,7 @@ from agrikern.testing import verify
 from agrikern.testing.catalog import select
 from tests.offline.cuda_host import SANITIZE
 from tests.ops.test_conv import check_bfloat16
+from tests.ops.test_dot_product import check_attention
 from tests.ops.test_nchw import check_gate, each_gate, shapes
 from tests.ops.test_properties import between_nans, quick, widths
 from tests.ops.test_properties import check as check_drawn
@@ -102,3 +103,11 @@ def test_gates_on_nchw(make, op, mode, shape):
     native.release_scratch()
     with TARGET.active():
         check_gate(make, op, mode, shape)
+
+
+@quick(10)
+@given(st.data())
+def test_attention(data):
+    native.release_scratch()
+    with TARGET.active():
+        check_attention(data.draw)
