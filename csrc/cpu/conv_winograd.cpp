@@ -59,18 +59,19 @@ constexpr Index kSumDepth = 64;
 
 // The transformed filter is four times the filter. Each worker makes its own, since reading what
 // another core has just written costs more. It keeps that for its later tasks if there are many
-// tiles and L3 has room. Otherwise each task makes it anew, a chunk at a time in L2, and takes more
-// tiles to repay that.
+// tiles, within half of L3. Otherwise each task makes it anew, a chunk at a time in L2, and takes
+// more tiles to repay that.
 struct Plan {
-  static constexpr Index kKeptBytes = 32 << 20, kTilesPerTransform = 60;
+  static constexpr Index kKeptBytes = 16 << 20, kKeptBytesPerTile = 64 << 10;
+  static constexpr Index kTilesPerTransform = 60;
 
   bool keeps;
   Index max_tiles, chunk, slab;  // tiles per block, input channels per GEMM, panels per output pass
 
   Plan(const Conv& conv, Index tiles, int points, int threads) {
     const Index channels = conv.filter.in_channels, channel_bytes = kFilterPlanes * kPanel * 4;
-    keeps = tiles > kTilesPerTransform &&
-            std::max(threads, 2) * conv.panels() * channels * channel_bytes <= kKeptBytes;
+    const Index kept = std::max(threads, 2) * conv.panels() * channels * channel_bytes;
+    keeps = tiles > kTilesPerTransform && kept <= std::min(kKeptBytes, tiles * kKeptBytesPerTile);
     // Stride 2 has 81 points to a tile, so fewer tiles keep a block near the size of L2.
     max_tiles = !keeps ? kTilesPerTransform : (points > kFilterPlanes ? 3 : 5) * kTileRows;
     const Index chunks = keeps ? 1 : ceil_div(channels * channel_bytes, machine.l2_bytes * 5 / 8);
