@@ -24,7 +24,7 @@ from bench.offline import run_offline
 
 BATCH = 16
 ULTRALYTICS = f"""
-import json, sys, time, torch, agrikern
+import json, os, sys, time, torch, agrikern
 from ultralytics import YOLO
 from agrikern.ops.dispatch import record_choices
 data, photos, size, accelerated = sys.argv[1:]
@@ -32,6 +32,7 @@ torch.manual_seed(0)
 model, losses, results = YOLO("yolo11n.yaml"), [], dict()
 model.add_callback("on_train_batch_end", lambda trainer: losses.append(float(trainer.loss.sum())))
 options = dict(imgsz=int(size), device="cpu", batch={BATCH}, plots=False, workers=0, verbose=False)
+options["project"] = os.getcwd()  # by default, the root of any checkout that it is installed in
 jobs = dict(
     train=lambda: model.train(data=data, epochs=1, amp=False, pretrained=False, **options),
     val=lambda: model.val(data=data, **options),
