@@ -119,20 +119,10 @@ void logits_to_gates(Team& team, const View& x, float* gates) {
   });
 }
 
-// Calls body(T{}, plane, where its first row's and first column's values are, a row of scratch).
-template <class Body>
-void for_each_plane_of_strips(Team& team, const Nchw x, Body body) {
-  const auto scratch = team.take_each(round_up(x.width, kLanes));
-  const Index tasks = team.tasks_for(x.planes(), x.area());
-  with_dtype(x.dtype, [&](auto zero) {
-    team.run(tasks, [=](Index task, Index worker) {
-      const Range planes(x.planes(), tasks, task);
-      for (Index plane = planes.begin; plane < planes.end; ++plane) {
-        const Index image = plane / x.channels, c = plane % x.channels;
-        body(zero, plane, row_at(x, image, 0) + c, column_at(x, image, 0) + c, scratch[worker]);
-      }
-    });
-  });
+// Where the values of a plane's first row and first column are, in strips.
+Pair strips_of(const Nchw& x, Index plane) {
+  const Index image = plane / x.channels, c = plane % x.channels;
+  return {row_at(x, image, 0) + c, column_at(x, image, 0) + c};
 }
 
 }  // namespace
@@ -150,39 +140,42 @@ void apply_strip_gates(Team& team, Map x, float* gates, Map out) {
 void strip_means_nchw(Team& team, Nchw x, float* means) {
   const float per_row = 1.f / x.width;
   const float per_column = 1.f / x.height;
-  for_each_plane_of_strips(team, x,
-                           [=](auto zero, Index plane, Index rows, Index columns, float* sums) {
-                             const auto* from = x.plane<decltype(zero)>(plane);
-                             std::fill_n(sums, round_up(x.width, kLanes), 0.f);
-                             for (Index y = 0; y < x.height; ++y, from += x.width) {
-                               Vec row{};
-                               for_each_vector(x.width, [&](Index i, int count) AGRIKERN_LAMBDA {
-                                 const Vec value = load(from + i, count);
-                                 row += value;
-                                 store(sums + i, load(sums + i) + value);
-                               });
-                               means[rows + y * x.channels] = sum_of_lanes(row) * per_row;
-                             }
-                             for (Index i = 0; i < x.width; ++i)
-                               means[columns + i * x.channels] = sums[i] * per_column;
-                           });
+  const auto scratch = team.take_each(round_up(x.width, kLanes));
+  for_each_plane(team, x, [=](auto zero, Index plane, Index worker) {
+    const auto [rows, columns] = strips_of(x, plane);
+    const auto* from = x.plane<decltype(zero)>(plane);
+    float* sums = scratch[worker];
+    std::fill_n(sums, round_up(x.width, kLanes), 0.f);
+    for (Index y = 0; y < x.height; ++y, from += x.width) {
+      Vec row{};
+      for_each_vector(x.width, [&](Index i, int count) AGRIKERN_LAMBDA {
+        const Vec value = load(from + i, count);
+        row += value;
+        store(sums + i, load(sums + i) + value);
+      });
+      means[rows + y * x.channels] = sum_of_lanes(row) * per_row;
+    }
+    for (Index i = 0; i < x.width; ++i) means[columns + i * x.channels] = sums[i] * per_column;
+  });
 }
 
 void apply_strip_gates_nchw(Team& team, Nchw x, float* gates, Nchw out) {
+  const auto scratch = team.take_each(x.width);  // first, since a call that lacks it is repeated
   logits_to_gates(team, x, gates);
-  for_each_plane_of_strips(
-      team, x, [=](auto zero, Index plane, Index rows, Index columns, float* across) {
-        using T = decltype(zero);
-        const T* from = x.plane<T>(plane);
-        T* to = out.plane<T>(plane);
-        for (Index i = 0; i < x.width; ++i) across[i] = gates[columns + i * x.channels];
-        for (Index y = 0; y < x.height; ++y, from += x.width, to += x.width) {
-          const float down = gates[rows + y * x.channels];
-          for_each_vector(x.width, [&](Index i, int count) AGRIKERN_LAMBDA {
-            store(to + i, load(from + i, count) * down * load(across + i, count), count);
-          });
-        }
+  for_each_plane(team, x, [=](auto zero, Index plane, Index worker) {
+    using T = decltype(zero);
+    const auto [rows, columns] = strips_of(x, plane);
+    const T* from = x.plane<T>(plane);
+    T* to = out.plane<T>(plane);
+    float* across = scratch[worker];
+    for (Index i = 0; i < x.width; ++i) across[i] = gates[columns + i * x.channels];
+    for (Index y = 0; y < x.height; ++y, from += x.width, to += x.width) {
+      const float down = gates[rows + y * x.channels];
+      for_each_vector(x.width, [&](Index i, int count) AGRIKERN_LAMBDA {
+        store(to + i, load(from + i, count) * down * load(across + i, count), count);
       });
+    }
+  });
 }
 
 void strip_logit_gradient(Team& team, Map grad, Map x, const float* gates, float* grad_logits) {

@@ -23,12 +23,14 @@ struct Nchw {
   }
 };
 
-// Calls body(T{}, plane) for each.
+// Calls body(T{}, plane, worker) for each.
 template <class Body>
 void for_each_plane(Team& team, const Nchw x, Body body) {
+  const Index tasks = team.tasks_for(x.planes(), x.area());
   with_dtype(x.dtype, [&](auto zero) {
-    team.split(x.planes(), x.area(), [=](Range planes) {
-      for (Index plane = planes.begin; plane < planes.end; ++plane) body(zero, plane);
+    team.run(tasks, [=](Index task, Index worker) {
+      const Range planes(x.planes(), tasks, task);
+      for (Index plane = planes.begin; plane < planes.end; ++plane) body(zero, plane, worker);
     });
   });
 }

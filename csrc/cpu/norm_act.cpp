@@ -138,7 +138,7 @@ void norm_act_backward(Team& team, Map grad, Map z, EpilogueArgs args, bool batc
 }
 
 void nam_forward_nchw(Team& team, Nchw x, const float* gate, Nchw out) {
-  for_each_plane(team, x, [=](auto zero, Index plane) {
+  for_each_plane(team, x, [=](auto zero, Index plane, Index) {
     using T = decltype(zero);
     const float* column = gate + plane % x.channels;
     const float center = column[0], scale = column[x.channels], shift = column[2 * x.channels];

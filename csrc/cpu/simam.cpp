@@ -97,7 +97,7 @@ void simam_forward(Team& team, Map x, float lambda, float* statistics, Map out) 
 }
 
 void simam_forward_nchw(Team& team, Nchw x, float lambda, Nchw out) {
-  for_each_plane(team, x, [=](auto zero, Index plane) {
+  for_each_plane(team, x, [=](auto zero, Index plane, Index) {
     using T = decltype(zero);
     const T* from = x.plane<T>(plane);
     const float mean = mean_of(from, x.area());
