@@ -1,6 +1,6 @@
 // softmax(scale · q kᵀ) v in fp32. Keys and values are packed once per head. A block of queries'
 // scores stays in L2 between its products, and backward computes them again.
-#include "conv.h"
+#include "matrix.h"
 
 namespace agrikern {
 namespace {
@@ -22,18 +22,8 @@ float exponentiate(float* scores, Index size, float scale) {
   return sum_of_lanes(total);
 }
 
-// A [tokens][features] matrix as the right operand of a product, or its transpose.
-Filter matrix(const float* data, Index tokens, Index token_stride, Index features,
-              Index feature_stride = 1) {
-  return {data, features, tokens, 1, 1, feature_stride, token_stride, 0, 0, false};
-}
-Filter matrix(const Heads& x, Index head) {
-  return matrix(x.at(head), x.tokens, x.token_stride, x.features, x.feature_stride);
-}
-Filter transposed(Filter b) {
-  std::swap(b.out_channels, b.in_channels);
-  std::swap(b.out_stride, b.in_stride);
-  return b;
+Matrix matrix(const Heads& x, Index head) {
+  return {x.at(head), x.tokens, x.features, x.token_stride, x.feature_stride};
 }
 
 // The panels of a right operand.
@@ -41,12 +31,12 @@ struct Packed {
   float* data;
   Index depth, columns;
 
-  static Index size(const Filter& b) { return round_up(b.out_channels, kPanel) * b.in_channels; }
-  static Packed at(float* data, const Filter& b) { return {data, b.in_channels, b.out_channels}; }
-  static Packed pack(float* data, const Filter& b) {
+  static Index size(const Matrix& b) { return packed_size(b.as_filter(), DType::kFloat32); }
+  static Packed at(float* data, const Matrix& b) { return {data, b.rows, b.columns}; }
+  static Packed pack(float* data, const Matrix& b) {
     const Packed packed = at(data, b);
     for (Index first = 0; first < packed.columns; first += kPanel)
-      pack_panel(b, first / kPanel, packed.panel(first));
+      pack_panel(b.as_filter(), first / kPanel, packed.panel(first));
     return packed;
   }
 
@@ -61,14 +51,14 @@ struct Packed {
   }
 
   // c = aᵀ · this, or c += that. `spare` takes one panel of a.
-  void transposed_times(const Filter& a, float* spare, float* c, Index c_stride,
+  void transposed_times(const Matrix& a, float* spare, float* c, Index c_stride,
                         bool accumulate) const {
     const Columns left{spare, 1, depth};
-    for (Index row = 0; row < a.out_channels; row += kPanel) {
-      pack_panel(a, row / kPanel, spare);
+    for (Index row = 0; row < a.columns; row += kPanel) {
+      pack_panel(a.as_filter(), row / kPanel, spare);
       for (Index first = 0; first < columns; first += kPanel)
         multiply_panels({&left, 1, panel(first), c + row * c_stride + first, c_stride,
-                         std::min<Index>(kPanel, a.out_channels - row), width(first), accumulate});
+                         std::min<Index>(kPanel, a.columns - row), width(first), accumulate});
     }
   }
 };
@@ -86,7 +76,7 @@ struct Block {
 
 void attention_forward(Team& team, Heads q, Heads k, Heads v, float scale, Heads out) {
   const Index heads = q.batch * q.heads;
-  const Index key_size = Packed::size(transposed(matrix(k, 0)));
+  const Index key_size = Packed::size(matrix(k, 0).transposed());
   const Index value_size = Packed::size(matrix(v, 0));
   float* keys = team.take(heads * key_size);
   float* values = team.take(heads * value_size);
@@ -98,13 +88,13 @@ void attention_forward(Team& team, Heads q, Heads k, Heads v, float scale, Heads
   team.run(2 * heads, [&](Index task, Index) {
     const Index head = task / 2;
     task % 2 ? Packed::pack(values + head * value_size, matrix(v, head))
-             : Packed::pack(keys + head * key_size, transposed(matrix(k, head)));
+             : Packed::pack(keys + head * key_size, matrix(k, head).transposed());
   });
 
   team.run(heads * blocks, [&](Index task, Index worker) {
     const Index head = task / blocks;
     const Range rows(q.tokens, blocks, task % blocks);
-    Packed::at(keys + head * key_size, transposed(matrix(k, head)))
+    Packed::at(keys + head * key_size, matrix(k, head).transposed())
         .times(q.at(head, rows.begin), q.token_stride, rows.size(), scores[worker], block.pitch);
     for (Index r = 0; r < rows.size(); ++r)
       totals[worker][r] = exponentiate(scores[worker] + r * block.pitch, k.tokens, scale);
@@ -126,8 +116,8 @@ void attention_backward(Team& team, Heads grad, Heads q, Heads k, Heads v, float
   const Index heads = q.batch * q.heads, parts = grad_k.batch / q.batch, keys = k.tokens;
   const Block block(keys);
   const Index pitch = block.pitch;
-  const auto turned_keys = team.take_each(Packed::size(transposed(matrix(k, 0))));
-  const auto turned_values = team.take_each(Packed::size(transposed(matrix(v, 0))));
+  const auto turned_keys = team.take_each(Packed::size(matrix(k, 0).transposed()));
+  const auto turned_values = team.take_each(Packed::size(matrix(v, 0).transposed()));
   const auto plain_keys = team.take_each(Packed::size(matrix(k, 0)));
   const auto weights = team.take_each(block.most_rows * pitch);
   const auto grad_scores = team.take_each(block.most_rows * pitch);
@@ -137,8 +127,8 @@ void attention_backward(Team& team, Heads grad, Heads q, Heads k, Heads v, float
 
   team.run(parts * heads, [&](Index task, Index worker) {
     const Index head = task % heads;
-    const Packed k_t = Packed::pack(turned_keys[worker], transposed(matrix(k, head)));
-    const Packed v_t = Packed::pack(turned_values[worker], transposed(matrix(v, head)));
+    const Packed k_t = Packed::pack(turned_keys[worker], matrix(k, head).transposed());
+    const Packed v_t = Packed::pack(turned_values[worker], matrix(v, head).transposed());
     const Packed k_plain = Packed::pack(plain_keys[worker], matrix(k, head));
     const Range part(q.tokens, parts, task / heads);
     const Index blocks = ceil_div(part.size(), block.most_rows);
@@ -159,9 +149,9 @@ void attention_backward(Team& team, Heads grad, Heads q, Heads k, Heads v, float
         });
       }
       k_plain.times(grad_scores[worker], pitch, rows, grad_q.at(head, first), grad_q.token_stride);
-      const auto add_product = [&](const float* scores, const Heads& x, const Heads& sum) {
-        Packed::pack(right[worker], matrix(x.at(head, first), rows, x.token_stride, x.features))
-            .transposed_times(matrix(scores, rows, pitch, keys), spare[worker], sum.at(task),
+      const auto add_product = [&](float* scores, const Heads& x, const Heads& sum) {
+        Packed::pack(right[worker], {x.at(head, first), rows, x.features, x.token_stride})
+            .transposed_times({scores, rows, keys, pitch}, spare[worker], sum.at(task),
                               sum.token_stride, b > 0);
       };
       add_product(grad_scores[worker], q, grad_k);

@@ -1,22 +1,14 @@
 // Criss-cross attention as small GEMMs over one row or column at a time. The rows go first; each
 // column then carries on the same softmax from the row's maximum and sum, leaving out its own
 // pixel.
-#include "conv.h"
+#include "matrix.h"
 
 namespace agrikern {
 namespace {
 
-struct Matrix {
-  float* data;
-  Index rows, columns, row_stride, column_stride = 1;
-
-  float* operator[](Index row) const { return data + row * row_stride; }
-  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
-};
-
 // c = a · b, or c += a · b. The columns of `a` and of `c` adjoin.
 void matmul(const Matrix& a, const Matrix& b, const Matrix& c, bool accumulate, float* panel) {
-  const Filter filter{b.data, b.columns, b.rows, 1, 1, b.column_stride, b.row_stride, 1, 1, false};
+  const Filter filter = b.as_filter();
   const Columns left{a.data, a.row_stride, a.columns};
   for (Index first = 0; first < b.columns; first += kPanel) {
     pack_panel(filter, first / kPanel, panel);
