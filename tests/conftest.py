@@ -6,7 +6,6 @@ import torch
 
 from agrikern import cli
 from agrikern.runtime import backend, native
-from tests.support import use_threads
 
 
 def pytest_collection_modifyitems(items):
@@ -18,13 +17,6 @@ def pytest_collection_finish():
     """Otherwise a fifth of the time goes to searching PyTorch's own objects for cycles."""
     gc.freeze()
     gc.set_threshold(20_000)
-
-
-@pytest.fixture
-def _two_threads():
-    """For the kernels' own tests. On the others' small maps, a second thread only costs time."""
-    with use_threads(2):
-        yield
 
 
 @pytest.fixture(autouse=True)

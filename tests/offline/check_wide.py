@@ -49,7 +49,7 @@ def _wide_module(tmp_path_factory):
     sources = [*(path for path in bindings.parent.glob("*.cpp") if path != bindings), bindings]
 
     def build(source):
-        checks = [] if source == bindings else SANITIZE  # which would triple its time
+        checks = [] if source == bindings else SANITIZE  # with them it is the slowest to build
         command = [*compiler, *checks, *options, "-c", source, "-o", folder / f"{source.stem}.o"]
         subprocess.run(command, check=True)
         return folder / f"{source.stem}.o"

@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter work that changes no result, which is over half of its time."""
+"""Spares Triton's interpreter work that changes no result."""
 
 import dataclasses
 

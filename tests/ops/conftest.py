@@ -1,6 +1,10 @@
 import pytest
 
+from tests.support import use_threads
+
 
 @pytest.fixture(autouse=True)
-def _with_threads(_two_threads):
-    pass
+def _two_threads():
+    """For the kernels' own tests. On the others' small maps, a second thread only costs time."""
+    with use_threads(2):
+        yield

@@ -11,10 +11,8 @@ from agrikern.parity.rule import float_tensors
 from agrikern.program import ends, spans
 from agrikern.runtime import internals
 from agrikern.swap.freeze import Frozen
-from tests.program.test_replay import Wrapper, assert_same, device, graphs  # noqa: F401
+from tests.program.replaying import Wrapper, assert_same
 from tests.support import kernels_run, randomized
-
-# ruff: noqa: F811 (fixtures)
 
 
 @pytest.fixture(autouse=True)
